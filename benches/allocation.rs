@@ -1,0 +1,124 @@
+//! Allocation throughput: tensors beside plain tch, the bare pool beside other allocators, scopes.
+#![allow(missing_docs)]
+
+use std::hint::black_box;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use torcharena::__private::bare;
+use torcharena::{Device, Kind, scope, tch};
+
+const SIZES: [usize; 7] = [64, 1 << 10, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
+const ALIGNMENT: usize = 64;
+
+type Contender = (&'static str, fn(bytes: usize, rounds: u64));
+
+/// The time until the last of `threads` threads has done `rounds` rounds.
+fn timed(threads: usize, work: impl Fn() + Sync) -> Duration {
+    let start = Instant::now();
+    thread::scope(|others| {
+        for _ in 1..threads {
+            others.spawn(&work);
+        }
+        work();
+    });
+    start.elapsed()
+}
+
+fn compare(criterion: &mut Criterion, name: &str, contenders: &[Contender]) {
+    for threads in [1, 2] {
+        let mut group = criterion.benchmark_group(format!("{name}/{threads} thread"));
+        group.throughput(Throughput::Elements(threads as u64));
+        for (bytes, (name, run)) in
+            SIZES.into_iter().flat_map(|it| contenders.iter().map(move |by| (it, by)))
+        {
+            group.bench_function(BenchmarkId::new(*name, bytes), |bencher| {
+                bencher.iter_custom(|rounds| timed(threads, || run(bytes, rounds)));
+            });
+        }
+    }
+}
+
+/// Writes to each page, as any use of a tensor would.
+fn touch(tensor: &tch::Tensor, bytes: usize) {
+    let start = tensor.data_ptr().cast::<u8>();
+    for offset in (0..bytes).step_by(4096) {
+        // SAFETY: the tensor has this many bytes.
+        unsafe { start.add(offset).write_volatile(1) };
+    }
+}
+
+fn tensors(criterion: &mut Criterion) {
+    let plain: Contender = ("tch", |bytes, rounds| {
+        for _ in 0..rounds {
+            touch(
+                &tch::Tensor::f_empty([bytes as i64 / 4], (Kind::Float, Device::Cpu)).unwrap(),
+                bytes,
+            );
+        }
+    });
+    let scoped: Contender = ("scope", |bytes, rounds| {
+        // SAFETY: `touch` keeps no alias and no pointer.
+        let round = |s: &torcharena::Scope| {
+            s.empty(&[bytes as i64 / 4]).map(|it| touch(unsafe { it.raw() }, bytes))
+        };
+        scope(|s| (0..rounds).try_for_each(|_| round(s))).unwrap();
+    });
+    compare(criterion, "create-touch-drop", &[plain, scoped]);
+}
+
+macro_rules! allocator {
+    ($name:literal, |$bytes:ident| $allocate:expr, |$block:ident| $free:expr) => {
+        ($name, |$bytes, rounds| {
+            for _ in 0..rounds {
+                let $bytes = black_box($bytes);
+                // SAFETY: each block is freed once, by the allocator that made it.
+                unsafe {
+                    let $block = black_box($allocate);
+                    $free;
+                }
+            }
+        })
+    };
+}
+
+fn allocators(criterion: &mut Criterion) {
+    use {libmimalloc_sys as mi, tikv_jemalloc_sys as je};
+    let contenders: [Contender; 4] = [
+        allocator!("pool", |bytes| bare::allocate(bytes).unwrap(), |block| bare::free(
+            block, bytes
+        )),
+        allocator!("system", |bytes| libc::aligned_alloc(ALIGNMENT, bytes), |block| libc::free(
+            block
+        )),
+        allocator!("mimalloc", |bytes| mi::mi_malloc_aligned(bytes, ALIGNMENT), |block| {
+            mi::mi_free(block)
+        }),
+        allocator!("jemalloc", |bytes| je::mallocx(bytes, je::MALLOCX_ALIGN(ALIGNMENT)), |block| {
+            je::free(block)
+        }),
+    ];
+    compare(criterion, "allocate-free", &contenders);
+}
+
+fn scopes(criterion: &mut Criterion) {
+    criterion.bench_function("enter-exit/scope", |bencher| {
+        bencher.iter(|| scope(|_| Ok(black_box(()))))
+    });
+    criterion.bench_function("enter-exit/nested", |bencher| {
+        let nest = |s: &torcharena::Scope| bencher.iter(|| s.nested(|_| Ok(black_box(()))));
+        scope(|s| Ok(Some(s).map(nest))).unwrap();
+    });
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default()
+        .sample_size(20)
+        .warm_up_time(Duration::from_millis(150))
+        .measurement_time(Duration::from_millis(600))
+        .nresamples(5000);
+    targets = tensors, allocators, scopes
+}
+criterion_main!(benches);

@@ -1,0 +1,65 @@
+"""Scoped tensor lifetimes, pooled memory and leak reports for PyTorch."""
+
+import typing as _typing
+
+from . import _loading
+from ._errors import (
+    ArenaError,
+    ArenaWarning,
+    LeakError,
+    LeakWarning,
+    OwnershipError,
+    ReleasedError,
+    WrongThreadError,
+)
+
+__all__ = [
+    "ArenaError",
+    "ArenaWarning",
+    "LeakError",
+    "LeakWarning",
+    "Owned",
+    "OwnershipError",
+    "ReleasedError",
+    "Resource",
+    "WrongThreadError",
+    "arena",
+    "is_released",
+    "keep",
+    "leak_check",
+    "own",
+    "release",
+    "stats",
+    "trim",
+    "unscoped",
+]
+
+if _typing.TYPE_CHECKING or not _loading.is_command_line():
+    from ._api import (
+        Owned,
+        Resource,
+        arena,
+        is_released,
+        keep,
+        leak_check,
+        own,
+        release,
+        stats,
+        trim,
+        unscoped,
+    )
+else:
+    # `torcharena doctor` must start even where the extension cannot load.
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _api
+
+        return getattr(_api, name)
+
+
+def load_ipython_extension(shell: _typing.Any) -> None:
+    """Makes `%load_ext torcharena` define the `%%arena` cell magic."""
+    from ._ipython import register
+
+    register(shell)

@@ -1,0 +1,58 @@
+"""The `torcharena` command."""
+
+import argparse
+import sys
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="torcharena")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="watch a program and report what kept growing",
+        usage="torcharena run [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Runs a program unchanged, releases nothing, and reports on stderr at its end.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--json", metavar="FILE", help="also write the report as JSON")
+    run.add_argument("--html", metavar="FILE", help="also write the report as a web page")
+    run.add_argument("--limit", metavar="SIZE", help="a budget for CPU tensors, such as 2GiB")
+    run.add_argument("--fail-on-leak", action="store_true", help="exit with 23 if anything grew")
+    run.add_argument("--stacks", action="store_true", help="record the call stack of each birth")
+    run.add_argument(
+        "--suppress",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="leave out leaks whose file or holder contains this; * matches any text",
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+    doctor = commands.add_parser("doctor", help="check this installation and run a self-test")
+    doctor.add_argument(
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="load this first, to see what it brings into the process",
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+    return parser
+
+
+def main() -> object:
+    """Returns what `sys.exit` takes."""
+    options = _parser().parse_args()
+    if options.command == "doctor":
+        from . import doctor
+
+        return doctor.main(options.imports, options.json)
+    try:
+        from . import run
+    except ImportError as error:
+        print(f"torcharena: {error}", file=sys.stderr)
+        return 2
+    return run.main(options)

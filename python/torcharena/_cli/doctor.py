@@ -1,0 +1,155 @@
+"""`torcharena doctor`: what is installed and loaded, what clashes, and whether it works."""
+
+import importlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import _loading
+
+RUNTIMES = {
+    "C++ runtime": r"libstdc\+\+|libc\+\+(?!abi)",
+    "OpenMP runtime": r"lib[gi]?omp5?(?![a-z])",
+    "malloc": r"lib(tcmalloc|jemalloc|mimalloc|tbbmalloc_proxy|hoard|snmalloc)",
+    "libtorch": r"libtorch_cpu",
+    "libc10": r"libc10[-.]",
+}
+VARIABLES = (
+    "TORCHARENA",
+    "LD_PRELOAD",
+    "LD_LIBRARY_PATH",
+    "MALLOC_ARENA_MAX",
+    "MALLOC_CHECK_",
+    "MALLOC_CONF",
+    "MKL_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "THP_MEM_ALLOC_ENABLE",
+)
+MARKER = "torcharena doctor: "
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _machine() -> dict[str, Any]:
+    model = re.search(r"^model name\s*: (.*)", _read("/proc/cpuinfo"), re.MULTILINE)
+    huge_pages = re.search(r"\[(\w+)\]", _read("/sys/kernel/mm/transparent_hugepage/enabled"))
+    return {
+        "python": f"{platform.python_version()} ({sys.executable})",
+        "platform": platform.platform(),
+        "cpu": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
+        "huge pages": huge_pages[1] if huge_pages else "not available",
+        "built for torch": f"{_loading.TORCH_VERSION}, C++11 ABI",
+        "environment": [f"{name}={os.environ[name]}" for name in VARIABLES if name in os.environ],
+    }
+
+
+def _libraries() -> dict[str, list[str]]:
+    mappings = [line.split(maxsplit=5) for line in _read("/proc/self/maps").splitlines()]
+    paths = sorted({fields[5] for fields in mappings if len(fields) == 6})
+    found = {
+        kind: [path for path in paths if re.match(pattern, os.path.basename(path))]
+        for kind, pattern in RUNTIMES.items()
+    }
+    found["malloc"] = found["malloc"] or [path for path in paths if re.search(r"/libc[.-]", path)]
+    return found
+
+
+def _torch() -> dict[str, Any]:
+    import torch
+
+    gpus = [f"cuda:{n} {torch.cuda.get_device_name(n)}" for n in range(torch.cuda.device_count())]
+    return {
+        "torch": f"{torch.__version__} ({os.path.dirname(torch.__file__)})",
+        "abi": "C++11" if torch.compiled_with_cxx11_abi() else "pre-C++11",
+        "devices": [f"cpu ({torch.backends.cpu.get_cpu_capability()})", *gpus],
+    }
+
+
+def _self_test() -> dict[str, Any]:
+    _loading.check()
+    import torch
+
+    from .._api import arena, is_released, keep, own
+
+    with own(torch.nn.Linear(64, 64)) as model:
+        inputs = torch.ones(8, 64)
+        expected = model(inputs).detach()
+        with arena() as block:
+            output = model(inputs)
+            copy = keep(output.detach().clone())
+    is_on = _loading.setting() != "off"
+    checks = {
+        "the result is unchanged": torch.equal(copy, expected),
+        "a local is released": is_released(output) == is_on,
+        "the pool serves the arena": (block.stats.peak_bytes > 0) == is_on,
+        "a closed model is released": is_released(model.weight),
+    }
+    if failed := [name for name, passed in checks.items() if not passed]:
+        raise RuntimeError(f"it is not true that {' or that '.join(failed)}")
+    return {"self-test": "passed"}
+
+
+def probe(imports: list[str]) -> None:
+    """Runs in a process of its own, and reports after each step, since the next may crash."""
+
+    def load(name: str) -> dict[str, Any]:
+        importlib.import_module(name)
+        return {}
+
+    def tell(facts: dict[str, Any]) -> None:
+        print(f"\n{MARKER}{json.dumps(facts)}", flush=True)
+
+    steps: list[Any] = [(f"import {name}", load, name) for name in imports]
+    for title, step, *arguments in [*steps, ("torch", _torch), ("self-test", _self_test)]:
+        tell({"step": title})
+        try:
+            tell(step(*arguments))
+        except Exception as error:
+            tell({"problem": f"{title} failed: {type(error).__name__}: {error}"})
+        tell(_libraries())
+    tell({"step": "exit"})
+
+
+def examine(imports: list[str]) -> dict[str, Any]:
+    # Naming itself `torcharena` keeps the child from loading the extension as it starts.
+    start = (
+        "import sys; sys.argv[0] = 'torcharena'; "
+        "from torcharena._cli.doctor import probe; probe(sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", start, *imports]
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    facts, problems = {**_machine(), "self-test": "failed", "step": "start"}, []
+    for line in child.stdout.splitlines():
+        if line.startswith(MARKER):
+            facts.update(json.loads(line.removeprefix(MARKER)))
+            problems += [facts.pop("problem")] if "problem" in facts else []
+    step = facts.pop("step")
+    if child.returncode:
+        last_words = "".join(child.stderr.strip().splitlines()[-1:])
+        problems.append(f"the process died with code {child.returncode} at {step}. {last_words}")
+    for kind in RUNTIMES:
+        if len(facts.get(kind, [])) > 1:
+            problems.append(f"more than one {kind} is loaded: {', '.join(facts[kind])}")
+    facts["self-test"] = facts.pop("self-test")
+    return {**facts, "problems": problems}
+
+
+def main(imports: list[str], as_json: bool) -> int:
+    facts = examine(imports)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    else:
+        for name, value in facts.items():
+            values = (value or ["none"]) if isinstance(value, list) else [value]
+            print(f"{name:<17}" + f"\n{'':<17}".join(values))
+    return 1 if facts["problems"] else 0

@@ -1,0 +1,16 @@
+"""The only way to the extension, so that the checks always come first."""
+
+import sys
+
+from . import _loading
+
+_loading.check()
+try:
+    from . import _native as native
+except ImportError as error:
+    raise ImportError(
+        f"torcharena's extension does not load: {error}. "
+        f"For the cause, run: {sys.executable} -m torcharena doctor"
+    ) from error
+
+__all__ = ["native"]

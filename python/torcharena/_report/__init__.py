@@ -1,0 +1,1 @@
+"""Leak reports: their data, and their forms as text and as a page."""

@@ -1,0 +1,91 @@
+//! Native pointers under the same rules as tensors.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::escape::{Destination, Handles};
+use super::scope::CurrentScope;
+use super::{Error, Result, Scope};
+use crate::pool::{Charge, Refusal};
+use crate::scope::{Owner, Release};
+use crate::sys::allocator::Router;
+
+struct Pointer {
+    address: *mut (),
+    free: Box<dyn FnOnce()>,
+    charge: Charge,
+}
+
+impl Release for Pointer {
+    type Outcome = ();
+
+    fn release(self) {
+        (self.free)();
+    }
+}
+
+/// The one handle on a native pointer. It is freed once, on the thread that made it.
+pub struct Resource<'scope, T> {
+    owner: Owner<Pointer>,
+    _scope: PhantomData<(&'scope (), *mut T)>,
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Takes over `pointer`, which `free` releases. `bytes` count towards the scope's limit.
+    ///
+    /// If they would pass it, the pointer is freed at once. A null pointer is an error.
+    pub fn resource<T: 'static>(
+        &self,
+        pointer: *mut T,
+        bytes: usize,
+        free: impl FnOnce(*mut T) + 'static,
+    ) -> Result<Resource<'scope, T>> {
+        if pointer.is_null() {
+            return Err(Error::Invalid("the pointer of a resource is null".into()));
+        }
+        let budget = &self.region.ledger.budget;
+        let admitted = match isize::try_from(bytes) {
+            Ok(_) => budget.account().admit(bytes).map_err(Refusal::OverLimit),
+            Err(_) => Err(Refusal::Exhausted { requested: bytes }),
+        };
+        if let Err(refusal) = admitted {
+            free(pointer);
+            return Err(Error::OutOfMemory(CurrentScope::explain(refusal)));
+        }
+        let (free, charge) = (Box::new(move || free(pointer)), Charge::new(Some(budget), bytes));
+        let owner = Owner::new(
+            Pointer { address: pointer.cast(), free, charge },
+            Some(self.region.clone()),
+        );
+        Ok(Resource { owner, _scope: PhantomData })
+    }
+}
+
+impl<T> Resource<'_, T> {
+    /// The pointer, which is valid for as long as this handle lives.
+    pub fn as_ptr(&self) -> *mut T {
+        self.owner.address.cast()
+    }
+
+    /// Frees it now, as dropping it does.
+    pub fn close(self) {
+        self.owner.release();
+    }
+}
+
+impl<'scope, T> Handles<'scope> for Resource<'scope, T> {
+    type In<'target> = Resource<'target, T>;
+
+    fn move_to<'target>(mut self, destination: &Destination) -> Resource<'target, T> {
+        if destination.receive(&mut self.owner) {
+            self.owner.charge.leave_account();
+        }
+        Resource { owner: self.owner, _scope: PhantomData }
+    }
+}
+
+impl<T> fmt::Debug for Resource<'_, T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Resource({:p})", self.as_ptr())
+    }
+}

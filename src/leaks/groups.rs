@@ -1,0 +1,158 @@
+//! Turns sightings of live tensors into groups, counting each storage once.
+
+use std::cmp::Reverse;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Line;
+
+/// How a holder keeps alive what it does not refer to itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Via {
+    View,
+    NumPy,
+    Grad,
+    Graph,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Storage {
+    pub(crate) id: usize,
+    pub(crate) bytes: usize,
+}
+
+pub(crate) struct Sighting {
+    /// The object that Python code refers to: this tensor, or the one that pins it.
+    pub(crate) anchor: usize,
+    /// Equal for anchors whose paths differ only in indices and keys.
+    pub(crate) holder: usize,
+    pub(crate) anchor_line: Option<&'static Line>,
+    pub(crate) is_state: bool,
+    /// `None` for the anchor itself.
+    pub(crate) via: Option<Via>,
+    pub(crate) line: Option<&'static Line>,
+    /// When it was made: a pass, or a serial number.
+    pub(crate) moment: Option<u64>,
+    /// `None` if its bytes are not the report's business.
+    pub(crate) storage: Option<Storage>,
+    pub(crate) logical_bytes: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Group {
+    pub(crate) line: Option<&'static Line>,
+    /// The anchor of the newest sighting.
+    pub(crate) example: usize,
+    pub(crate) is_state: bool,
+    pub(crate) count: usize,
+    pub(crate) direct_bytes: usize,
+    pub(crate) pinned_count: usize,
+    pub(crate) pinned_bytes: usize,
+    pub(crate) moments: FxHashSet<u64>,
+    newest: Option<u64>,
+    pinned_by_way: FxHashMap<Via, usize>,
+    pinned_by_line: FxHashMap<&'static Line, usize>,
+    anchors: FxHashSet<usize>,
+}
+
+impl Group {
+    /// The way in which the most bytes are pinned.
+    pub(crate) fn via(&self) -> Option<Via> {
+        self.pinned_by_way.iter().max_by_key(|&(via, bytes)| (bytes, via)).map(|(via, _)| *via)
+    }
+
+    /// The line at which the most pinned bytes were born.
+    pub(crate) fn pinned_line(&self) -> Option<&'static Line> {
+        let largest = self.pinned_by_line.iter().max_by_key(|&(line, bytes)| (bytes, line.id));
+        largest.map(|(line, _)| *line)
+    }
+}
+
+/// Returns the groups, largest first.
+pub(crate) fn group(sightings: &[Sighting]) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
+    let mut index = FxHashMap::default();
+    let mut unclaimed = FxHashMap::default();
+    let mut claim = |storage: Option<Storage>, most: usize| {
+        let Some(storage) = storage else { return 0 };
+        let left: &mut usize = unclaimed.entry(storage.id).or_insert(storage.bytes);
+        let claimed = most.min(*left);
+        *left -= claimed;
+        claimed
+    };
+
+    let mut places = Vec::with_capacity(sightings.len());
+    for sighting in sightings {
+        let key = (sighting.anchor_line.map(|line| line.id), sighting.holder, sighting.is_state);
+        let place = *index.entry(key).or_insert_with(|| {
+            let (line, is_state) = (sighting.anchor_line, sighting.is_state);
+            groups.push(Group { line, is_state, example: sighting.anchor, ..Group::default() });
+            groups.len() - 1
+        });
+        places.push(place);
+        let group = &mut groups[place];
+        group.count += usize::from(group.anchors.insert(sighting.anchor));
+        group.moments.extend(sighting.moment);
+        if sighting.moment > group.newest {
+            (group.newest, group.example) = (sighting.moment, sighting.anchor);
+        }
+        if sighting.via.is_none() {
+            group.direct_bytes += claim(sighting.storage, sighting.logical_bytes);
+        }
+    }
+
+    // What no anchor spans is pinned. The rest of an anchor's own storage goes last, so that the
+    // base of a view can give its line first.
+    let in_order = |own: bool| {
+        sightings.iter().zip(&places).filter(move |(sighting, _)| sighting.via.is_none() == own)
+    };
+    for (sighting, &place) in in_order(false).chain(in_order(true)) {
+        let bytes = claim(sighting.storage, usize::MAX);
+        if bytes > 0 {
+            let group = &mut groups[place];
+            group.pinned_count += 1;
+            group.pinned_bytes += bytes;
+            *group.pinned_by_way.entry(sighting.via.unwrap_or(Via::View)).or_default() += bytes;
+            if let Some(line) = sighting.line {
+                *group.pinned_by_line.entry(line).or_default() += bytes;
+            }
+        }
+    }
+    groups.sort_by_key(|group| Reverse((group.direct_bytes + group.pinned_bytes, group.count)));
+    groups
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sighting(anchor: usize, holder: usize, storage: usize, logical_bytes: usize) -> Sighting {
+        Sighting {
+            anchor,
+            holder,
+            anchor_line: None,
+            is_state: false,
+            via: None,
+            line: None,
+            moment: Some(anchor as u64),
+            storage: Some(Storage { id: storage, bytes: 100 }),
+            logical_bytes,
+        }
+    }
+
+    #[test]
+    fn small_views_pin_the_rest_of_their_storage_once() {
+        let groups = group(&[sighting(1, 0, 7, 10), sighting(2, 0, 7, 10), sighting(3, 0, 8, 10)]);
+        let [only] = &groups[..] else { panic!("one holder makes one group") };
+        assert_eq!((only.count, only.direct_bytes, only.pinned_bytes), (3, 30, 170));
+        assert_eq!((only.via(), only.example), (Some(Via::View), 3));
+    }
+
+    #[test]
+    fn what_is_held_directly_is_not_also_pinned() {
+        let saved = Sighting { via: Some(Via::Graph), ..sighting(1, 0, 7, 100) };
+        let groups = group(&[saved, sighting(2, 1, 7, 100)]);
+        let bytes: Vec<_> = groups.iter().map(|g| (g.direct_bytes, g.pinned_bytes)).collect();
+        assert_eq!(bytes, [(100, 0), (0, 0)]);
+    }
+}

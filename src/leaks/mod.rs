@@ -1,0 +1,14 @@
+//! Growth per site, and grouping into reports. It knows neither libtorch nor Python.
+
+mod groups;
+mod growth;
+mod line;
+mod timeline;
+
+#[cfg_attr(not(feature = "python"), expect(unused_imports))]
+pub(crate) use {
+    groups::{Group, Sighting, Storage, Via, group},
+    growth::{Growth, LEAK_BYTES, LEAK_PASSES, Level},
+    line::{Line, Lines},
+    timeline::Timeline,
+};

@@ -1,0 +1,50 @@
+//! Scoped, single-owner lifetimes and pooled memory for libtorch tensors.
+//!
+//! A [`scope`] owns the [`Tensor`]s, [`Model`]s and [`Resource`]s made in it. The compiler rejects
+//! a handle that outlives its scope, is used after a move, or reaches another thread. While a
+//! scope is open, its thread's CPU tensors come from a pool and count towards its limit.
+//!
+//! ```
+//! let norm = torcharena::scope(|s| {
+//!     let x = s.randn(&[256, 256])?;
+//!     let y = s.nested(|inner| {
+//!         let h = inner.randn(&[256, 256])?.matmul(&x)?;
+//!         Ok(inner.escape(h.relu()?))
+//!     })?;
+//!     y.norm()?.item::<f64>()
+//! })?;
+//! assert!(norm > 0.0);
+//! # Ok::<(), torcharena::Error>(())
+//! ```
+//!
+//! With the `interop` feature, an [`Operator`] can be called from Python on ordinary tensors.
+
+mod handles;
+#[cfg(any(test, feature = "python"))]
+#[cfg_attr(not(feature = "python"), allow(dead_code))]
+mod leaks;
+mod os;
+mod pool;
+#[cfg(feature = "python")]
+mod python;
+mod scope;
+mod sys;
+
+#[cfg(feature = "interop")]
+pub use handles::call_from_python;
+pub use handles::{
+    Element, Error, Handles, Layer, Model, Operator, Optimizer, Resource, Result, Scope, Sendable,
+    Shared, Tensor, manual_seed, no_grad, scope, scope_with_limit, trim,
+};
+pub use scope::Stats;
+pub use tch::{self, Device, Kind};
+
+/// For this crate's benchmarks. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::pool::bare;
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct Manual;

@@ -1,0 +1,218 @@
+//! Bytes: size classes, large spans, budgets and trimming. It knows neither libtorch nor Python.
+//!
+//! Blocks are freed singly, from any thread, and may outlive the scope that paid for them.
+
+mod account;
+mod cache;
+mod heap;
+mod slabs;
+mod spans;
+#[cfg(test)]
+mod tests;
+
+use std::alloc::{self, Layout};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+
+#[cfg(feature = "python")]
+pub(crate) use account::{Account, Pass, Residue, TOTAL};
+pub(crate) use account::{Budget, Charge, OverLimit};
+use slabs::{MAX_SMALL, Slab};
+
+use crate::os::valgrind;
+
+/// What libtorch's kernels assume.
+const ALIGNMENT: usize = 64;
+/// All ones is a NaN in every floating-point type that has one, and -1 as an integer.
+const POISON: u8 = 0xff;
+
+/// What the pool remembers of a block.
+type Tag = Charge;
+
+const POISONING: u8 = 1;
+const UNDER_VALGRIND: u8 = 2;
+static CHECKS: AtomicU8 = AtomicU8::new(0);
+
+/// Bytes in blocks that the system allocator served, because the regions could not.
+static SYSTEM_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Refusal {
+    OverLimit(OverLimit),
+    Exhausted { requested: usize },
+}
+
+/// Turns on the debugging aids. Call it before the first allocation.
+pub(crate) fn configure(poison: bool) {
+    let valgrind = if valgrind::is_running() { UNDER_VALGRIND } else { 0 };
+    CHECKS.store(valgrind | if poison { POISONING } else { 0 }, Relaxed);
+}
+
+/// Returns the address of `bytes` bytes, which must be more than none, charged to `budget`.
+#[inline]
+pub(crate) fn allocate(budget: &Budget, bytes: usize) -> Result<usize, Refusal> {
+    budget.account().admit(bytes).map_err(Refusal::OverLimit)?;
+    let checks = CHECKS.load(Relaxed);
+    let padded = padded(bytes, checks);
+    let small = if padded <= MAX_SMALL { cache::take(slabs::class_of(padded)) } else { None };
+    let block = match small {
+        Some(block) => {
+            // SAFETY: the block, and so its tag, is ours alone.
+            unsafe { Slab::of(block).tag(block).write(Charge::new(Some(budget), bytes)) };
+            block
+        }
+        None => {
+            allocate_large(budget, bytes, padded).ok_or(Refusal::Exhausted { requested: bytes })?
+        }
+    };
+    debug_assert!(block.is_multiple_of(ALIGNMENT));
+    if checks != 0 {
+        // SAFETY: the block is ours alone, and at least this long.
+        unsafe { check_fresh(block, bytes, checks) };
+    }
+    Ok(block)
+}
+
+/// Frees a block and returns true, or returns false if the pool did not make it.
+///
+/// # Safety
+/// A block of the pool's must be freed once, and not used afterwards.
+#[inline]
+pub(crate) unsafe fn free(block: usize) -> bool {
+    let checks = CHECKS.load(Relaxed);
+    if heap::is_small(block) {
+        // SAFETY: the caller gives up the block and its tag.
+        unsafe {
+            let slab = Slab::of(block);
+            let tag = slab.tag(block).read();
+            if checks != 0 {
+                check_freed(block, tag.bytes, checks);
+            }
+            cache::give(slab.class(), block);
+        }
+        return true;
+    }
+    // SAFETY: passed on from the caller.
+    may_have_tag(block) && unsafe { free_large(block, checks) }
+}
+
+/// Runs `work` on the charge for a block, if the pool made it.
+///
+/// # Safety
+/// `block` must be a live allocation whose charge no other thread touches during the call.
+pub(crate) unsafe fn with_charge<R>(
+    block: usize,
+    work: impl FnOnce(&mut Charge) -> R,
+) -> Option<R> {
+    if heap::is_small(block) {
+        // SAFETY: the caller has the block's tag to itself.
+        return Some(work(unsafe { &mut *Slab::of(block).tag(block) }));
+    }
+    may_have_tag(block).then(|| heap::lock().tags.get_mut(&block.into()).map(work))?
+}
+
+/// Gives idle memory back to the operating system now, glibc's included.
+pub(crate) fn trim() {
+    cache::flush();
+    heap::lock().sweep(true);
+    crate::os::memory::trim_malloc();
+}
+
+/// The bytes that the pool holds, in use or idle.
+#[cfg(any(test, feature = "python"))]
+pub(crate) fn reserved_bytes() -> usize {
+    let heap = heap::lock();
+    heap.small.spans.resident_bytes() + heap.large.resident_bytes() + SYSTEM_BYTES.load(Relaxed)
+}
+
+/// The pool without accounts, for comparing it with other allocators.
+pub mod bare {
+    use super::{MAX_SMALL, Slab, cache, heap, slabs};
+
+    /// Returns a block of at least `bytes` bytes.
+    #[inline]
+    pub fn allocate(bytes: usize) -> Option<usize> {
+        if bytes <= MAX_SMALL {
+            cache::take(slabs::class_of(bytes))
+        } else {
+            heap::lock().large.take(bytes)
+        }
+    }
+
+    /// Frees a block.
+    ///
+    /// # Safety
+    /// `block` must come from `allocate(bytes)`, and be freed once.
+    #[inline]
+    pub unsafe fn free(block: usize, bytes: usize) {
+        if heap::is_small(block) {
+            // SAFETY: passed on from the caller.
+            unsafe { cache::give(Slab::of(block).class(), block) }
+        } else {
+            heap::freeing(|heap| heap.large.give(block, bytes));
+        }
+    }
+}
+
+/// Under Valgrind a gap follows each block, so that an overrun does not land in the next one.
+#[inline]
+fn padded(bytes: usize, checks: u8) -> usize {
+    if checks & UNDER_VALGRIND == 0 { bytes } else { bytes.saturating_add(ALIGNMENT) }
+}
+
+#[inline]
+fn may_have_tag(block: usize) -> bool {
+    heap::contains(block) || SYSTEM_BYTES.load(Relaxed) != 0
+}
+
+fn allocate_large(budget: &Budget, bytes: usize, padded: usize) -> Option<usize> {
+    let mut heap = heap::lock();
+    let block = heap.large.take(padded).or_else(|| {
+        let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
+        // SAFETY: `allocate` is never asked for zero bytes.
+        let block = std::ptr::NonNull::new(unsafe { alloc::alloc(layout) })?;
+        SYSTEM_BYTES.fetch_add(bytes, Relaxed);
+        Some(block.as_ptr() as usize)
+    })?;
+    heap.tags.insert(block.into(), Charge::new(Some(budget), bytes));
+    Some(block)
+}
+
+unsafe fn free_large(block: usize, checks: u8) -> bool {
+    let give = |heap: &mut heap::Heap| {
+        let Some(tag) = heap.tags.remove(&block.into()) else { return false };
+        // SAFETY: the caller gives up the block, which is this long.
+        unsafe { check_freed(block, tag.bytes, checks) };
+        if heap::contains(block) {
+            heap.large.give(block, padded(tag.bytes, checks));
+        } else {
+            SYSTEM_BYTES.fetch_sub(tag.bytes, Relaxed);
+            // SAFETY: `allocate_large` made the block with this layout.
+            unsafe {
+                alloc::dealloc(block as _, Layout::from_size_align_unchecked(tag.bytes, ALIGNMENT));
+            }
+        }
+        true
+    };
+    if heap::contains(block) { heap::freeing(give) } else { give(&mut heap::lock()) }
+}
+
+#[cold]
+unsafe fn check_fresh(block: usize, bytes: usize, checks: u8) {
+    if checks & UNDER_VALGRIND != 0 && heap::contains(block) {
+        valgrind::allocated(block, bytes);
+    }
+    if checks & POISONING != 0 {
+        // SAFETY: the caller owns the block.
+        unsafe { (block as *mut u8).write_bytes(POISON, bytes) };
+    }
+}
+
+unsafe fn check_freed(block: usize, bytes: usize, checks: u8) {
+    if checks & POISONING != 0 {
+        // SAFETY: the caller owns the block.
+        unsafe { (block as *mut u8).write_bytes(POISON, bytes) };
+    }
+    if checks & UNDER_VALGRIND != 0 && heap::contains(block) {
+        valgrind::freed(block);
+    }
+}

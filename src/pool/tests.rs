@@ -1,0 +1,203 @@
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::account::{Pass, Residue};
+use super::slabs::{CLASSES, class_of, class_size};
+use super::spans::{PAGE, Spans};
+use super::*;
+use crate::os::memory;
+
+#[derive(Debug, Clone)]
+enum Step {
+    Allocate { bytes: usize, in_child: bool },
+    Free(usize),
+    FreeOnAnotherThread(usize),
+    Keep(usize),
+    CloseChild,
+    Trim,
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let bytes = prop_oneof![4 => 1..2048usize, 3 => 1..40_000usize, 1 => 1..3_000_000usize];
+    let step = prop_oneof![
+        20 => (bytes, any::<bool>()).prop_map(|(bytes, in_child)| Step::Allocate { bytes, in_child }),
+        12 => any::<usize>().prop_map(Step::Free),
+        1 => any::<usize>().prop_map(Step::FreeOnAnotherThread),
+        2 => any::<usize>().prop_map(Step::Keep),
+        1 => Just(Step::CloseChild),
+        1 => Just(Step::Trim),
+    ];
+    prop::collection::vec(step, 1..200)
+}
+
+struct Block {
+    address: usize,
+    bytes: usize,
+    in_child: bool,
+    kept: bool,
+    fill: u8,
+}
+
+impl Block {
+    fn contents(&mut self) -> &mut [u8] {
+        // SAFETY: a `Block` is a live allocation of this length.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) }
+    }
+
+    fn check_and_free(mut self) {
+        let expected = vec![self.fill; self.bytes];
+        assert!(self.contents() == expected, "a live block was overwritten or purged");
+        // SAFETY: consumed here.
+        assert!(unsafe { free(self.address) });
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn blocks_are_disjoint_and_aligned_and_counted_exactly(steps in steps()) {
+        configure(false);
+        let residue: &Residue = {
+            static RESIDUE: std::sync::LazyLock<Residue> = std::sync::LazyLock::new(Residue::default);
+            &RESIDUE
+        };
+        let parent = Budget::open(None, None, None);
+        let child = Budget::open(Some(&parent), None, Some(Pass { residue, number: 0 }));
+        let (mut live, mut peak, mut closed) = (Vec::<Block>::new(), 0, false);
+        for (number, step) in steps.into_iter().enumerate() {
+            let count = live.len();
+            match step {
+                Step::Allocate { bytes, in_child } => {
+                    let address = allocate(if in_child { &child } else { &parent }, bytes).unwrap();
+                    prop_assert_eq!(address % 64, 0);
+                    for other in &live {
+                        prop_assert!(address + bytes <= other.address || other.address + other.bytes <= address);
+                    }
+                    let mut block = Block { address, bytes, in_child, kept: false, fill: number as u8 | 1 };
+                    block.contents().fill(number as u8 | 1);
+                    live.push(block);
+                }
+                Step::Free(pick) if count > 0 => live.swap_remove(pick % count).check_and_free(),
+                Step::FreeOnAnotherThread(pick) if count > 0 => {
+                    let block = live.swap_remove(pick % count);
+                    thread::spawn(|| block.check_and_free()).join().unwrap();
+                }
+                Step::Keep(pick) if count > 0 => {
+                    let block = &mut live[pick % count];
+                    // SAFETY: the block is live and ours.
+                    unsafe { with_charge(block.address, Charge::leave_account) }.unwrap();
+                    block.kept = true;
+                }
+                Step::CloseChild => {
+                    child.close();
+                    closed = true;
+                }
+                Step::Trim => trim(),
+                _ => {}
+            }
+            let charged = || live.iter().filter(|block| !block.kept);
+            let in_child = || charged().filter(|block| block.in_child).map(|block| block.bytes);
+            let total: usize = charged().map(|block| block.bytes).sum();
+            peak = total.max(peak);
+            prop_assert_eq!(parent.account().meter.live(), total);
+            prop_assert_eq!(parent.account().meter.peak(), peak);
+            prop_assert_eq!(child.account().meter.live(), in_child().sum::<usize>());
+            prop_assert_eq!(child.account().own_bytes(), in_child().sum::<usize>());
+            let left = (residue.blocks.load(Relaxed) as usize, residue.bytes.load(Relaxed) as usize);
+            prop_assert_eq!(left, if closed { (in_child().count(), in_child().sum()) } else { (0, 0) });
+            prop_assert!(reserved_bytes() >= total);
+        }
+        live.into_iter().for_each(Block::check_and_free);
+    }
+}
+
+#[test]
+fn every_small_size_gets_the_tightest_class() {
+    assert_eq!(class_size(CLASSES - 1), MAX_SMALL);
+    for bytes in 1..=MAX_SMALL {
+        let class = class_of(bytes);
+        assert!(class_size(class) >= bytes && (class == 0 || class_size(class - 1) < bytes));
+    }
+}
+
+#[test]
+fn a_parents_limit_binds_its_child_until_the_parent_closes() {
+    configure(false);
+    let parent = Budget::open(None, Some(1000), None);
+    let child = Budget::open(Some(&parent), None, None);
+    let first = allocate(&child, 1000).unwrap();
+    let refusal = OverLimit { requested: 1, limit: 1000, live: 1000, depth: 1 };
+    assert_eq!(allocate(&child, 1), Err(Refusal::OverLimit(refusal)));
+    parent.close();
+    let second = allocate(&child, 1).unwrap();
+    // SAFETY: each is freed once.
+    assert!(unsafe { free(first) && free(second) });
+}
+
+#[test]
+fn an_absurd_size_is_refused_and_not_counted() {
+    let budget = Budget::open(None, None, None);
+    for requested in [1 << 45, 1 << 60, usize::MAX] {
+        assert_eq!(allocate(&budget, requested), Err(Refusal::Exhausted { requested }));
+    }
+    assert_eq!(budget.account().meter.peak(), 0);
+}
+
+#[test]
+fn an_account_lives_exactly_as_long_as_its_last_block() {
+    let budget = Budget::open(None, None, None);
+    let account = std::sync::Arc::downgrade(budget.account());
+    let charge = Charge::new(Some(&budget), 5);
+    drop(budget);
+    assert_eq!(charge.account().unwrap().meter.live(), 5);
+    drop(charge);
+    assert!(account.upgrade().is_none());
+}
+
+#[test]
+fn a_foreign_pointer_is_left_alone() {
+    let foreign = Box::new(0u8);
+    // SAFETY: the pool did not make it.
+    assert!(!unsafe { free(&raw const *foreign as usize) });
+}
+
+fn spans(len: usize) -> Spans {
+    // SAFETY: a new reservation.
+    unsafe { Spans::new(memory::reserve(len).unwrap(), len) }
+}
+
+#[test]
+fn free_neighbours_coalesce_and_a_full_region_refuses() {
+    let mut spans = spans(4 << 20);
+    let quarters: Vec<_> = (0..4).map(|_| spans.take(1 << 20).unwrap()).collect();
+    assert_eq!(spans.take(PAGE), None);
+    for index in [0, 2, 1] {
+        spans.give(quarters[index], 1 << 20);
+    }
+    assert_eq!(spans.take(3 << 20), Some(quarters[0]));
+}
+
+#[test]
+fn idle_pages_go_at_the_second_sweep_unless_they_are_used_again() {
+    let mut spans = spans(4 << 20);
+    let [busy, idle] = [PAGE, 3 * PAGE].map(|bytes| spans.take(bytes).unwrap());
+    spans.give(idle, 3 * PAGE);
+    spans.give(busy, PAGE);
+    assert!(spans.sweep(false));
+    assert_eq!(spans.resident_bytes(), 4 * PAGE);
+    let busy = spans.take(PAGE).unwrap();
+    spans.give(busy, PAGE);
+    assert!(spans.sweep(false));
+    assert_eq!(spans.resident_bytes(), PAGE);
+    assert!(!spans.sweep(true));
+    assert_eq!(spans.resident_bytes(), 0);
+}

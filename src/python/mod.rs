@@ -1,0 +1,24 @@
+//! The `torcharena._native` extension module.
+
+mod arena;
+mod births;
+mod bystanders;
+mod census;
+mod classes;
+mod cpython;
+mod exit;
+mod gil;
+mod graphs;
+mod handle;
+mod held;
+mod holders;
+mod hooks;
+mod host;
+mod lanes;
+mod release;
+mod saved;
+mod search;
+mod statement;
+mod threads;
+mod training;
+mod watch;

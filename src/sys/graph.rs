@@ -1,0 +1,127 @@
+//! Strong and weak handles on the autograd graph. Dropping a strong one can run Python code.
+
+use std::ffi::{c_char, c_void};
+use std::ptr::NonNull;
+
+use torch_sys::C_tensor;
+
+use super::python::Raise;
+use super::tensor::Native;
+use super::{Thrown, checked};
+
+type Boxed = NonNull<c_void>;
+
+unsafe extern "C" {
+    safe fn ta_next_sequence() -> u64;
+    fn ta_edge_of(tensor: Native<'_>) -> Option<Boxed>;
+    fn ta_edge_freed(tensor: Native<'_>, raise: Raise, subject: *const c_void) -> Option<Boxed>;
+    fn ta_edge_next(edge: Boxed, index: usize) -> Option<Boxed>;
+    fn ta_edge_facts(edge: Boxed, facts: *mut NodeFacts);
+    fn ta_edge_link(from: Boxed, to: Boxed) -> *const c_char;
+    fn ta_edge_attach(edge: Boxed, tensor: Native<'_>) -> *const c_char;
+    fn ta_edge_drop(edge: Boxed);
+    fn ta_edge_downgrade(edge: Boxed) -> Boxed;
+    fn ta_weak_edge_upgrade(weak: Boxed) -> Option<Boxed>;
+    fn ta_weak_edge_drop(weak: Boxed);
+    fn ta_tensor_downgrade(tensor: Native<'_>) -> Boxed;
+    fn ta_weak_tensor_upgrade(weak: Boxed) -> Option<NonNull<C_tensor>>;
+    fn ta_weak_tensor_drop(weak: Boxed);
+}
+
+/// The sequence number that this thread's next node will get.
+pub(crate) fn next_sequence() -> u64 {
+    ta_next_sequence()
+}
+
+/// Mirrors `NodeFacts` in graph.cpp.
+#[derive(Default, Clone, Copy)]
+#[repr(C)]
+pub(crate) struct NodeFacts {
+    pub(crate) id: usize,
+    pub(crate) sequence: u64,
+    edges: usize,
+    pub(crate) is_leaf: bool,
+    pub(crate) is_freed: bool,
+}
+
+/// One input of a node.
+pub(crate) struct Edge(Boxed);
+pub(crate) struct WeakEdge(Boxed);
+pub(crate) struct WeakTensor(Boxed);
+
+impl Edge {
+    /// Where the tensor's gradient goes, unless it is a leaf.
+    pub(crate) fn of(tensor: Native<'_>) -> Option<Self> {
+        // SAFETY: the tensor is alive.
+        unsafe { ta_edge_of(tensor) }.map(Self)
+    }
+
+    /// A new node that takes the tensor's gradient, and calls `raise(subject)` if it is run.
+    pub(crate) fn freed<T>(tensor: Native<'_>, raise: Raise, subject: &'static T) -> Option<Self> {
+        // SAFETY: the tensor is alive, and the subject outlives the node.
+        unsafe { ta_edge_freed(tensor, raise, std::ptr::from_ref(subject).cast()) }.map(Self)
+    }
+
+    pub(crate) fn facts(&self) -> NodeFacts {
+        let mut facts = NodeFacts::default();
+        // SAFETY: we own the edge.
+        unsafe { ta_edge_facts(self.0, &mut facts) };
+        facts
+    }
+
+    pub(crate) fn next(&self) -> impl Iterator<Item = Self> {
+        // SAFETY: we own the edge, and the shim checks the index.
+        (0..self.facts().edges).filter_map(|index| unsafe { ta_edge_next(self.0, index) }.map(Self))
+    }
+
+    /// Fails once another node leads to this one.
+    pub(crate) fn link_to(&self, next: &Self) -> Result<(), Thrown> {
+        // SAFETY: we own both edges.
+        unsafe { checked(ta_edge_link(self.0, next.0)) }
+    }
+
+    pub(crate) fn attach_to(&self, tensor: Native<'_>) -> Result<(), Thrown> {
+        // SAFETY: we own the edge, and the tensor is alive.
+        unsafe { checked(ta_edge_attach(self.0, tensor)) }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakEdge {
+        // SAFETY: we own the edge.
+        WeakEdge(unsafe { ta_edge_downgrade(self.0) })
+    }
+}
+
+impl WeakEdge {
+    /// An edge to a leaf lasts as long as the leaf does.
+    pub(crate) fn upgrade(&self) -> Option<Edge> {
+        // SAFETY: we own the handle.
+        unsafe { ta_weak_edge_upgrade(self.0) }.map(Edge)
+    }
+}
+
+impl WeakTensor {
+    pub(crate) fn new(tensor: Native<'_>) -> Self {
+        // SAFETY: the tensor is alive.
+        Self(unsafe { ta_tensor_downgrade(tensor) })
+    }
+
+    pub(crate) fn upgrade(&self) -> Option<tch::Tensor> {
+        // SAFETY: we own the handle, and the tensor that comes back is new.
+        unsafe {
+            ta_weak_tensor_upgrade(self.0).map(|tensor| tch::Tensor::from_ptr(tensor.as_ptr()))
+        }
+    }
+}
+
+macro_rules! dropped_by {
+    ($($handle:ty => $function:ident),*) => {$(
+        impl Drop for $handle {
+            fn drop(&mut self) {
+                // SAFETY: we own the handle, and this is its last use.
+                unsafe { $function(self.0) }
+            }
+        }
+    )*};
+}
+
+dropped_by!(Edge => ta_edge_drop, WeakEdge => ta_weak_edge_drop, WeakTensor => ta_weak_tensor_drop);

@@ -1,0 +1,18 @@
+// Tensors to and from Python. On failure each function returns null with a Python error set.
+#include <torch/csrc/autograd/python_variable.h>
+
+extern "C" at::Tensor* ta_from_python(PyObject* object) noexcept {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(THPVariableClass && PyObject_TypeCheck(object, (PyTypeObject*)THPVariableClass),
+                   "expected a torch.Tensor, not ", Py_TYPE(object)->tp_name);
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  (void)tensor.device();  // a released tensor raises its own error here
+  return new at::Tensor(tensor);
+  END_HANDLE_TH_ERRORS
+}
+
+extern "C" PyObject* ta_to_python(const at::Tensor* tensor) noexcept {
+  HANDLE_TH_ERRORS
+  return THPVariable_Wrap(*tensor);
+  END_HANDLE_TH_ERRORS
+}

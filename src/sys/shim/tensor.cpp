@@ -1,0 +1,71 @@
+// Reads a tensor's fields. Nothing here dispatches, so nothing here calls Python.
+#include <torch/csrc/autograd/variable.h>
+
+#include "shim.h"
+
+namespace torcharena {
+
+namespace autograd = torch::autograd;
+
+// Mirrors `Facts` in tensor.rs.
+struct Facts {
+  size_t users;
+  const void* storage;
+  size_t storage_users;
+  size_t storage_bytes;
+  void* block;
+  const at::Tensor* base;
+  const at::Tensor* grad;
+  void* python_object;
+  const int64_t* sizes;
+  size_t rank;
+  size_t element_bytes;
+  int32_t dtype;
+  bool resizable;
+  bool requires_grad;
+  bool has_graph;
+};
+
+extern "C" const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexcept {
+  return guarded([&] {
+    if (!tensor->defined()) return;
+    c10::TensorImpl* impl = tensor->unsafeGetTensorImpl();
+    facts->users = tensor->use_count();
+    facts->python_object = impl->pyobj_slot()->load_pyobj();
+    facts->dtype = static_cast<int32_t>(tensor->scalar_type());
+    facts->element_bytes = impl->dtype().itemsize();
+    if (const c10::Storage& storage = impl->unsafe_storage()) {
+      c10::StorageImpl* bytes = storage.unsafeGetStorageImpl();
+      const c10::DataPtr& data = bytes->_mutable_data_ptr_no_checks();
+      facts->storage = bytes;
+      facts->storage_users = storage.use_count();
+      facts->resizable = bytes->resizable();
+      if (data.get_deleter() == &free_block) facts->block = data.get_context();
+      if (data && !bytes->sym_nbytes().is_heap_allocated()) facts->storage_bytes = bytes->nbytes();
+    }
+    if (const auto* meta = autograd::impl::get_autograd_meta(*tensor)) {
+      facts->requires_grad = meta->requires_grad();
+      facts->has_graph = static_cast<bool>(meta->grad_fn_);
+      if (meta->grad_.defined()) facts->grad = &meta->grad_;
+      const auto* view = autograd::impl::get_view_autograd_meta(*tensor);
+      if (view && view->has_bw_view()) facts->base = &view->get_backward_view().base_;
+    }
+    if (!impl->is_nested() && !impl->has_symbolic_sizes_strides()) {
+      facts->sizes = impl->sizes_default().data();
+      facts->rank = impl->sizes_default().size();
+    }
+  });
+}
+
+extern "C" bool ta_is_grad_enabled() noexcept { return c10::GradMode::is_enabled(); }
+
+extern "C" const char* ta_dtype_name(int32_t dtype, size_t* length) noexcept {
+  thread_local std::string name;
+  if (guarded([&] { name = c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first; })) {
+    name = "unknown";
+  }
+  *length = name.size();
+  return name.data();
+}
+
+}  // namespace torcharena

@@ -1,0 +1,110 @@
+//! What libtorch knows of a tensor, read without dispatching.
+
+use std::ffi::{c_char, c_void};
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use crate::pool::{self, Charge};
+
+unsafe extern "C" {
+    fn ta_tensor_facts(tensor: Native<'_>, facts: *mut Facts<'_>) -> *const c_char;
+    safe fn ta_is_grad_enabled() -> bool;
+    #[cfg(feature = "python")]
+    fn ta_dtype_name(dtype: i32, length: *mut usize) -> *const u8;
+}
+
+/// A borrowed `at::Tensor`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Native<'a>(NonNull<c_void>, PhantomData<&'a ()>);
+
+/// Mirrors `Facts` in tensor.cpp. All zeros for an undefined tensor.
+#[repr(C)]
+pub(crate) struct Facts<'a> {
+    /// Handles on the `TensorImpl`.
+    pub(crate) users: usize,
+    /// Identifies the storage; 0 if there is none.
+    pub(crate) storage: usize,
+    pub(crate) storage_users: usize,
+    pub(crate) storage_bytes: usize,
+    /// The pool's block, or 0.
+    block: usize,
+    pub(crate) base: Option<Native<'a>>,
+    pub(crate) grad: Option<Native<'a>>,
+    pub(crate) python_object: usize,
+    sizes: *const i64,
+    rank: usize,
+    pub(crate) element_bytes: usize,
+    pub(crate) dtype: i32,
+    pub(crate) resizable: bool,
+    pub(crate) requires_grad: bool,
+    pub(crate) has_graph: bool,
+}
+
+impl<'a> From<&'a tch::Tensor> for Native<'a> {
+    fn from(tensor: &'a tch::Tensor) -> Self {
+        // SAFETY: a `tch::Tensor` owns a heap `at::Tensor`.
+        unsafe { Self::new(tensor.as_ptr().cast()) }
+    }
+}
+
+impl<'a> Native<'a> {
+    /// # Safety
+    /// `tensor` must point to an `at::Tensor` that outlives `'a`.
+    pub(crate) unsafe fn new(tensor: *const c_void) -> Self {
+        // SAFETY: promised by the caller.
+        Self(unsafe { NonNull::new_unchecked(tensor.cast_mut()) }, PhantomData)
+    }
+
+    /// A new handle on the same `TensorImpl`.
+    pub(crate) fn share(self) -> tch::Tensor {
+        // SAFETY: the pointer is to a live tensor, and is only borrowed.
+        unsafe { tch::Tensor::clone_from_ptr(self.0.as_ptr().cast()) }
+    }
+
+    /// The facts hold until the tensor is next changed. What cannot be read stays zero.
+    pub(crate) fn facts(self) -> Facts<'a> {
+        // SAFETY: zero is valid for every field, and the shim only writes to them.
+        unsafe {
+            let mut facts = std::mem::zeroed();
+            ta_tensor_facts(self, &mut facts);
+            facts
+        }
+    }
+}
+
+impl Facts<'_> {
+    /// `None` where the shape is ragged or symbolic.
+    pub(crate) fn shape(&self) -> Option<&[i64]> {
+        // SAFETY: the shim gave the tensor's own array and its length.
+        (!self.sizes.is_null())
+            .then(|| unsafe { std::slice::from_raw_parts(self.sizes, self.rank) })
+    }
+
+    #[cfg(feature = "python")]
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.block != 0
+    }
+
+    /// Runs `work` on what the storage is charged to, if the pool made it.
+    pub(crate) fn with_charge<R>(&self, work: impl FnOnce(&mut Charge) -> R) -> Option<R> {
+        // SAFETY: the tensor keeps the block alive. Rust handles of one storage share a thread,
+        // and Python's share the GIL.
+        (self.block != 0).then(|| unsafe { pool::with_charge(self.block, work) })?
+    }
+}
+
+pub(crate) fn is_grad_enabled() -> bool {
+    ta_is_grad_enabled()
+}
+
+#[cfg(feature = "python")]
+pub(crate) fn dtype_name(dtype: i32) -> String {
+    let mut length = 0;
+    // SAFETY: the shim returns this many bytes, which last until its next call.
+    let name = unsafe {
+        let start = ta_dtype_name(dtype, &mut length);
+        std::slice::from_raw_parts(start, length)
+    };
+    String::from_utf8_lossy(name).into_owned()
+}

@@ -1,0 +1,8 @@
+//! Each program that must be rejected has a twin that differs in that one point, and runs.
+
+#[test]
+fn the_compiler_rejects_each_misuse_and_accepts_its_twin() {
+    let programs = trybuild::TestCases::new();
+    programs.compile_fail("programs/*/rejected.rs");
+    programs.pass("programs/*/accepted.rs");
+}

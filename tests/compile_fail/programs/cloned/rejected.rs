@@ -1,0 +1,10 @@
+use torcharena::scope;
+
+fn main() {
+    scope(|s| {
+        let x = s.zeros(&[2])?;
+        let _y = x.clone();
+        Ok(())
+    })
+    .unwrap();
+}

@@ -1,0 +1,10 @@
+use torcharena::scope;
+
+fn main() {
+    scope(|s| {
+        let model = s.model(torcharena::Layer::linear(2, 2, true))?;
+        model.close();
+        Ok(())
+    })
+    .unwrap();
+}

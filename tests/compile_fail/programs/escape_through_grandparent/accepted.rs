@@ -1,0 +1,9 @@
+use torcharena::scope;
+
+fn main() {
+    scope(|s| {
+        let x = s.nested(|inner| Ok(inner.escape(inner.zeros(&[2])?)))?;
+        x.sum()?.item::<f64>()
+    })
+    .unwrap();
+}

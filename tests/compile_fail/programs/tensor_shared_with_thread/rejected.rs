@@ -1,0 +1,9 @@
+use torcharena::scope;
+
+fn main() {
+    scope(|s| {
+        let x = s.zeros(&[2])?;
+        Ok(std::thread::scope(|threads| threads.spawn(|| format!("{x:?}")).join().is_ok()))
+    })
+    .unwrap();
+}

@@ -1,0 +1,110 @@
+"""Helpers that several test files use."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import textwrap
+import traceback
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+MIB = 1 << 20
+ROOT = Path(__file__).parents[2]
+TIMEOUT = 300
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+
+
+def _run_isolated(module, name, arguments, outcome):
+    def record(unraisable):
+        stray.append(f"{unraisable.exc_type.__name__}: {unraisable.exc_value}")
+
+    import threading
+
+    from torcharena import ArenaWarning
+
+    stray = []
+    sys.unraisablehook = threading.excepthook = record
+    warnings.simplefilter("error", ArenaWarning)
+    try:
+        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+        assert not stray, stray
+    except BaseException:
+        outcome.send(traceback.format_exc()[-8000:])
+
+
+def isolated(test):
+    """Runs the test in a process of its own: it might crash, or it measures the whole process."""
+
+    @functools.wraps(test)
+    def launch(**arguments):
+        failures, outcome = _processes.Pipe(duplex=False)
+        call = (test.__module__, test.__name__, arguments, outcome)
+        process = _processes.Process(target=_run_isolated, args=call)
+        process.start()
+        process.join(TIMEOUT)
+        hangs = process.is_alive()
+        process.kill()
+        assert not failures.poll(), failures.recv()
+        assert not hangs
+        assert process.exitcode == 0
+
+    return launch
+
+
+def python(*arguments, cwd=None, **environment):
+    command, env = [sys.executable, *map(str, arguments)], {**os.environ, **environment}
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, timeout=TIMEOUT)
+
+
+def program(source, **environment):
+    return python("-c", textwrap.dedent(source), **environment)
+
+
+def succeeds(result):
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def on_a_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def mebibytes(count):
+    return torch.ones(count * MIB // 4)
+
+
+def place(function, text):
+    """`file.py:12`, for the first line of the function that contains the text."""
+    lines, first = inspect.getsourcelines(function)
+    number = first + next(n for n, line in enumerate(lines) if text in line)
+    return f"{Path(inspect.getfile(inspect.unwrap(function))).name}:{number}"
+
+
+def same_bits(left, right):
+    left, right = list(left), list(right)
+    assert left
+    return all(torch.equal(a, b) for a, b in zip(left, right, strict=True))
+
+
+def tiny_llama(**options):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
+    config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2, **options)
+    return LlamaForCausalLM(config).eval()

@@ -1,0 +1,55 @@
+"""Release does not depend on the device."""
+
+import pytest
+import torch
+from torch import nn
+
+from torcharena import LeakError, ReleasedError, arena, is_released, leak_check, own
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+on_each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+
+
+@on_each_device
+def test_locals_go_and_the_cpu_budget_is_untouched(device):
+    stored = []
+    with arena(limit=1024) as block:
+        x = torch.ones(1000, 1000, device=device)
+        stored.append(x + 1)
+    assert stored[0].device.type == device and block.stats.released == 1
+    with pytest.raises(ReleasedError, match=r"\(1000, 1000\)"):
+        x.device
+
+
+@on_each_device
+def test_models_close_and_graphs_are_freed(device):
+    losses = []
+    with own(nn.Linear(4, 4, device=device)) as model:
+        with arena(free_graphs=True):
+            losses.append(model(torch.ones(4, device=device)).sum())
+        with pytest.raises(ReleasedError, match="free_graphs"):
+            losses[0].backward()
+    assert is_released(model.weight)
+
+
+@on_each_device
+def test_leaks_are_found(device):
+    stored = []
+    with pytest.raises(LeakError, match=r"stored\[0\]"), leak_check():
+        stored.append(torch.ones(4, device=device))
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_mkldnn, lambda it: torch.nested.as_nested_tensor([it, it], layout=torch.jagged)])
+def test_other_layouts_are_released(convert):
+    with arena() as block:
+        x = convert(torch.eye(64))
+    assert is_released(x) and block.stats.live_bytes < 1024
+
+
+@needs_gpu
+def test_gpu_memory_goes_at_the_end_of_the_block():
+    before = torch.cuda.memory_allocated()
+    with arena():
+        x = torch.ones(1 << 20, device="cuda")
+        assert torch.cuda.memory_allocated() > before
+    assert torch.cuda.memory_allocated() == before

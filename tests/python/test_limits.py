@@ -1,0 +1,69 @@
+"""`limit=`."""
+
+import pytest
+import torch
+from torch import nn
+
+from support import MIB, mebibytes, place
+from torcharena import arena, keep
+
+
+def test_the_error_has_the_request_the_limit_and_the_largest_lines():
+    with pytest.raises(torch.OutOfMemoryError) as caught, arena("step", limit="4MiB") as block:
+        small = mebibytes(1).view(-1)
+        large = torch.ones(MIB // 2)
+        with arena():
+            torch.empty(MIB // 2)
+    heading, first, second = str(caught.value).splitlines()
+    assert type(caught.value) is torch.OutOfMemoryError and block.stats.peak_bytes == 3 * MIB
+    for part in ('"step"', " out of memory.", "allocate 2.0 MiB", "3.0 MiB in use", "limit is 4.0 MiB"):
+        assert part in heading
+    this = test_the_error_has_the_request_the_limit_and_the_largest_lines
+    assert first.startswith("  2.0 MiB in 1 tensor") and first.endswith(place(this, "large ="))
+    assert second.endswith(place(mebibytes, "return"))
+
+
+@pytest.mark.parametrize(
+    ("limit", "size"), [(1000, 1000), (1e3, 1000), ("1 kb", 1000), ("1KiB", 1024), ("1.5K", 1536)]
+)
+def test_a_limit_is_exact(limit, size):
+    with arena(limit=limit):
+        fits = torch.empty(size, dtype=torch.uint8)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1, dtype=torch.uint8)
+
+
+def test_a_limit_sees_activations_gradients_and_what_children_left():
+    weight, left = mebibytes(1).requires_grad_(), []
+    with arena(limit="1.5MiB"):
+        with pytest.raises(torch.OutOfMemoryError):
+            weight.exp().sum().backward()
+        with arena():
+            left.append(mebibytes(1))
+        with pytest.raises(torch.OutOfMemoryError):
+            mebibytes(1)
+        keep(left)
+        assert mebibytes(1).numel()
+
+
+@pytest.mark.parametrize("model", [nn.Linear(256, 256), nn.Conv1d(1, 64, 1)], ids=["linear", "conv"])
+def test_halving_and_retrying_inside_except_ends_at_the_largest_batch_that_fits(model):
+    def forward(batch):
+        hidden = model(torch.ones(batch, 1, 256))
+        return hidden.tanh().sum().item()
+
+    def peak(batch):
+        with arena() as block:
+            forward(batch)
+        return block.stats.peak_bytes
+
+    def attempt(batch):
+        try:
+            with arena():
+                forward(batch)
+            return batch
+        except torch.OutOfMemoryError:
+            return attempt(batch // 2)
+
+    with arena(limit=peak(64)):
+        assert attempt(2048) == 64
