@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 STEPS ?= 1000000
+PROFILE ?= release
 
 # torch-sys and PyO3 find torch and Python through these.
 export VIRTUAL_ENV := $(abspath $(VENV))
@@ -26,7 +27,7 @@ $(VENV)/.dependencies: pyproject.toml
 	touch $@
 
 $(VENV)/.torcharena: $(VENV)/.dependencies $(SOURCES)
-	$(BIN)/maturin develop --release --locked --uv
+	$(BIN)/maturin develop --profile $(PROFILE) --locked --uv
 	touch $@
 
 $(VENV)/.sparse_solve: $(VENV)/.dependencies $(SOURCES) $(EXAMPLE_SOURCES)

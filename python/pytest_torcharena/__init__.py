@@ -1,5 +1,6 @@
 """The pytest plugin. It is a package of its own so that, until asked, it does not import torch."""
 
+import contextlib
 from collections.abc import Generator
 from typing import Any
 
@@ -40,22 +41,16 @@ def _blocks(item: pytest.Item) -> list[Any]:
     return blocks
 
 
-def _enter(block: Any) -> None:
-    """An arena that a generator opens itself is idle while that generator is suspended."""
-    block.__enter__()
+def _enter(item: pytest.Item) -> contextlib.ExitStack:
+    """A function of its own, since an arena that a generator opens is idle while it is suspended."""
+    stack = contextlib.ExitStack()
+    for block in _blocks(item):
+        stack.enter_context(block)
+    return stack
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    blocks = _blocks(item)
-    for block in blocks:
-        _enter(block)
-    try:
-        result = yield
-    except BaseException as error:
-        for block in reversed(blocks):
-            block.__exit__(type(error), error, error.__traceback__)
-        raise
-    for block in reversed(blocks):
-        block.__exit__(None, None, None)
-    return result
+    __tracebackhide__ = True
+    with _enter(item):
+        return (yield)

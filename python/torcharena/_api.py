@@ -1,6 +1,6 @@
 """Connects the extension, then gathers the public names that need it."""
 
-from . import _host
+from . import _extension, _host  # noqa: F401  # the first checks torch before the second imports it
 from ._arena import arena, is_released, keep, release, stats, trim, unscoped
 from ._handles import Owned, Resource, own
 from ._leak_check import leak_check

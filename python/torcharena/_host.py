@@ -34,6 +34,7 @@ def _folders(*paths: str) -> list[str]:
 
 def connect() -> None:
     here, torch_folder = os.path.dirname(__file__), os.path.dirname(torch.__file__)
+    plugin = os.path.join(os.path.dirname(here), "pytest_torcharena")
     installed = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(torch_folder)]
     generated = ["<frozen ", "<eval_with_key>", os.path.join(tempfile.tempdir or "/tmp", "torchinductor_")]
     views = [type(view) for view in ({}.keys(), {}.values(), {}.items())]
@@ -52,7 +53,7 @@ def connect() -> None:
             ],
             deque=collections.deque,
             other_containers=[types.SimpleNamespace, *views],
-            internal_paths=[*_folders(here, torch_folder), contextlib.__file__],
+            internal_paths=[*_folders(here, plugin, torch_folder), contextlib.__file__],
             library_paths=[*_folders(*installed, sysconfig.get_path("stdlib")), *generated],
             presenter=presenter,
         )

@@ -28,6 +28,7 @@ class leak_check(Block):
         self._set_purpose("check", stacks)
 
     def _check(self) -> None:
+        __tracebackhide__ = True  # for pytest: the report says it all
         gc.collect()
         findings, _ = self._census(None)
         groups = [Group.of(found, "state" if found["is_state"] else "leak") for found in findings]

@@ -37,7 +37,7 @@ fn wrong_lengths_shapes_and_types_name_the_cause() -> Result<()> {
         assert_fails_with(x.backward(), "grad");
         assert_eq!(
             failure(x.matmul(&x)),
-            "mat1 and mat2 shapes cannot be multiplied (2x3 and 2x3)"
+            "mm: mat1 and mat2 shapes cannot be multiplied (2x3 and 2x3)"
         );
         Ok(())
     })

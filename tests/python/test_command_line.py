@@ -40,7 +40,7 @@ def run(tmp_path):
 def test_run_tells_what_kept_growing_from_training_state(run, tmp_path):
     result = run(TRAINING, "--json", "r.json", "--html", "r.html", "job.py", "leak", "hold", "--json")
     assert succeeds(result) == "__main__ ['leak', 'hold', '--json']\n"
-    assert "job.py:8" in result.stderr and "state[3][199]" in result.stderr
+    assert "job.py:11" in result.stderr and "state[3][199]" in result.stderr
     groups = json.loads((tmp_path / "r.json").read_text())["groups"]
 
     def total(kind):
@@ -166,7 +166,7 @@ def test_the_plugin_checks_marked_tests_or_all(pytester, flags):
     pytester.makepyfile(SUITE)
     result = pytester.runpytest_subprocess("--strict-markers", *flags)
     result.assert_outcomes(failed=2 + len(flags), passed=5 - len(flags))
-    result.stdout.fnmatch_lines(["*held by   cache[[]1]", "FAILED*test_leaky*", "FAILED*test_large*"])
+    result.stdout.fnmatch_lines(["*held by   test_*.cache[[]1]", "FAILED*test_leaky*", "FAILED*test_large*"])
 
 
 def test_the_plugin_does_not_even_import_torch_until_asked(pytester):

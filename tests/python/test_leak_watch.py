@@ -28,7 +28,7 @@ WEIGHT = torch.ones(MIB // 4, requires_grad=True)
 
 
 def appends(state):
-    state.items.append(mebibytes(1))
+    state.items.append(torch.ones(MIB // 4))
 
 
 def stores_a_loss(state):
@@ -49,7 +49,7 @@ def stores_an_array(state):
 
 def stores_errors(state):
     def fail():
-        activation = mebibytes(1)
+        activation = torch.ones(MIB // 4)
         raise KeyError
 
     try:
@@ -69,7 +69,7 @@ def chains_a_buffer(state):
 def forgets_hooks(state):
     class Recorder:
         def record(self, *arguments):
-            self.last = mebibytes(1)
+            self.last = torch.ones(MIB // 4)
 
     state.items = state.items or [nn.Identity()]
     state.items[0].register_forward_hook(Recorder().record)
@@ -77,7 +77,7 @@ def forgets_hooks(state):
 
 
 def makes_a_native_cycle(state):
-    leaf = mebibytes(1).requires_grad_()
+    leaf = torch.ones(MIB // 4).requires_grad_()
     with warnings.catch_warnings(action="ignore"):
         leaf.cos().sum().backward(create_graph=True)
 

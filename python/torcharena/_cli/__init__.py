@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+from .. import _loading
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torcharena")
@@ -51,6 +53,7 @@ def main() -> object:
 
         return doctor.main(options.imports, options.json)
     try:
+        _loading.check()
         from . import run
     except ImportError as error:
         print(f"torcharena: {error}", file=sys.stderr)

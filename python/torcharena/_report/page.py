@@ -59,7 +59,8 @@ def _group(group: Group) -> list[str]:
 
 
 def _tree(arenas: Sequence[ArenaRow]) -> Iterator[list[str]]:
-    waiting, work = list(arenas), list[tuple[ArenaRow, int]]()
+    waiting = list(arenas)
+    work: list[tuple[ArenaRow, int]] = []
     while work or waiting:
         row, depth = work.pop() if work else (waiting.pop(0), 0)
         work += [(child, depth + 1) for child in reversed(waiting) if child.parent == row.line]

@@ -37,11 +37,12 @@ impl<'a, 'py> Paths<'a, 'py> {
             let (above, depth) = self.known.get(&parent).copied().unwrap_or((0, 0));
             let step = if parent == node {
                 self.heap.root_names.get(&node).cloned().unwrap_or_default()
-            } else if depth >= DEEPEST {
+            } else if depth >= DEEPEST || self.namespace_owner(node).is_some() {
+                // An instance may keep its attributes in a dictionary or inline.
                 self.known.insert(node, (above, depth));
                 continue;
             } else if self.is_collection(parent) {
-                String::new()
+                "[]".into()
             } else {
                 self.step(node)
             };

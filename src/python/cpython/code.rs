@@ -53,6 +53,17 @@ pub(crate) enum Origin {
     User,
 }
 
+impl Origin {
+    pub(crate) fn of(py: Python<'_>, file: &str) -> Self {
+        let is_under = |paths: &[String]| paths.iter().any(|path| file.starts_with(path));
+        match host(py) {
+            host if is_under(&host.internal_paths) => Self::Internal,
+            host if is_under(&host.library_paths) => Self::Library,
+            _ => Self::User,
+        }
+    }
+}
+
 /// The part that a function may play in entering a context manager for its caller.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
@@ -226,12 +237,7 @@ unsafe fn annotate(py: Python<'_>, object: *mut PyObject) -> Option<&Notes> {
         let text = |string| intern(&Borrowed::from_ptr(py, string));
         (text(layout.file), text(layout.name), layout)
     };
-    let is_under = |paths: &[String]| paths.iter().any(|path| file.starts_with(path));
-    let origin = match host(py) {
-        host if is_under(&host.internal_paths) => Origin::Internal,
-        host if is_under(&host.library_paths) => Origin::Library,
-        _ => Origin::User,
-    };
+    let origin = Origin::of(py, file);
     let role = match function {
         "__enter__" | "__aenter__" => Role::Enter,
         "enter_context" | "enter_async_context" => Role::EnterOnStack,
