@@ -8,6 +8,8 @@ PROFILE ?= release
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+# Without cached bytecode, each of the many subprocesses would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VIRTUAL_ENV)/bin
 PY := $(BIN)/python

@@ -14,7 +14,10 @@ import time
 from pathlib import Path
 
 # As in PyTorch's performance tuning guide.
-JEMALLOC = "oversize_threshold:1,background_thread:true,metadata_thp:auto,dirty_decay_ms:-1,muzzy_decay_ms:-1"
+JEMALLOC = (
+    "oversize_threshold:1,background_thread:true,metadata_thp:auto,"
+    "dirty_decay_ms:-1,muzzy_decay_ms:-1"
+)
 SIDES = {
     "stock": (None, {}),
     "tcmalloc": ("tcmalloc_minimal", {}),
@@ -27,7 +30,9 @@ WARM_UP = 2
 
 
 def mebibytes(field):
-    line = next(it for it in Path("/proc/self/status").read_text().splitlines() if it.startswith(field))
+    line = next(
+        it for it in Path("/proc/self/status").read_text().splitlines() if it.startswith(field)
+    )
     return int(line.split()[1]) / 1024
 
 
@@ -97,7 +102,8 @@ def compare(workload, sides, rounds):
         spread = (max(times) - min(times)) / median(side, "ms")
         print(
             f"{workload:<18} {side:<9} {median(side, 'ms'):8.2f} {spread:7.0%} {speeds[side]:6.2f} "
-            f"{median(side, 'faults'):12.0f} {median(side, 'peak'):9.0f} {median(side, 'growth'):11.0f}",
+            f"{median(side, 'faults'):12.0f} "
+            f"{median(side, 'peak'):9.0f} {median(side, 'growth'):11.0f}",
             flush=True,
         )
     return speeds
@@ -109,9 +115,17 @@ def draw(speeds, path):
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     axes, sides = figure.subplots(), list(next(iter(speeds.values())))[1:]
     for number, side in enumerate(sides):
-        places = [row + (number + 0.5 - len(sides) / 2) * 0.8 / len(sides) for row in range(len(speeds))]
+        places = [
+            row + (number + 0.5 - len(sides) / 2) * 0.8 / len(sides) for row in range(len(speeds))
+        ]
         colour = "#d9480f" if side == "arena" else str(0.3 + 0.15 * number)
-        axes.bar(places, [row[side] for row in speeds.values()], 0.8 / len(sides), label=side, color=colour)
+        axes.bar(
+            places,
+            [row[side] for row in speeds.values()],
+            0.8 / len(sides),
+            label=side,
+            color=colour,
+        )
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(speeds)), speeds, fontsize=9)
     axes.set_ylabel("speed, as a multiple of stock")

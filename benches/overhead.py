@@ -1,4 +1,4 @@
-"""The small costs, as ratios from one run. `--instructions` counts those under callgrind instead."""
+"""The small costs, as ratios from one run. `--instructions` counts them with callgrind."""
 
 import argparse
 import contextlib
@@ -27,7 +27,7 @@ def serve_stock(pipe):
     add = timer("x + x")
     while pipe.recv():
         pipe.send(add.timeit(REPEATS))
-        
+
 
 def in_turn(*samplers):
     """Samples each in turn, so that a slow spell of the machine falls on all."""
@@ -68,7 +68,11 @@ def small_costs():
     show("x + x in an arena / stock", inside, plain)
     show("x + x outside arenas / stock", outside, plain)
     show("empty arena / no_grad", empty, no_grad)
-    show("arena that releases one tensor / no_grad", [a - b for a, b in zip(releasing, bound, strict=True)], no_grad)
+    show(
+        "arena that releases one tensor / no_grad",
+        [a - b for a, b in zip(releasing, bound, strict=True)],
+        no_grad,
+    )
 
 
 def exit_seconds(count):
@@ -97,22 +101,27 @@ def scaling():
         return min(function(count) for _ in range(tries))
 
     for count in (10_000, 100_000, 1_000_000):
-        print(f"exit with {count:>9,} survivors: {1e9 * best(exit_seconds, count) / count:.0f} ns each")
+        each = 1e9 * best(exit_seconds, count) / count
+        print(f"exit with {count:>9,} survivors: {each:.0f} ns each")
     alone = best(exit_seconds, 1000, 50)
     unrelated = [[torch.empty(1)] for _ in range(500_000)]
-    print(f"exit beside a million unrelated objects / without them: {best(exit_seconds, 1000, 50) / alone:.2f}")
+    beside = best(exit_seconds, 1000, 50)
+    print(f"exit beside a million unrelated objects / without them: {beside / alone:.2f}")
     del unrelated
     gc.collect()
     from transformers import AutoModel, Trainer  # noqa: F401  # a heap of realistic size
 
     for count in (100_000, 1_000_000):
-        print(f"report on {count:>9,} live tensors: {best(report_seconds, count, 2):.2f} s", flush=True)
+        print(
+            f"report on {count:>9,} live tensors: {best(report_seconds, count, 2):.2f} s",
+            flush=True,
+        )
 
 
 COUNTED = """
 import contextlib, functools, os, sys, torch
 def count(statement, scope=contextlib.nullcontext):
-    exec(f"def loop(rounds):\\n x = torch.ones(4)\\n for _ in range(rounds):\\n  {statement}", globals())
+    exec(f"def loop(n):\\n x = torch.ones(4)\\n for _ in range(n):\\n  {statement}", globals())
     with scope():
         loop(200)
         functools.reduce(lambda *_: loop(2000), [0, 0])
@@ -122,8 +131,10 @@ count("x + x")
 from torcharena import arena
 os.getppid()
 count("x + x", arena)
-for statement in ["x + x", "with torch.no_grad(): pass", "with arena(): pass", "with arena(): y = x + x"]:
-    count(statement)
+count("x + x")
+count("with torch.no_grad(): pass")
+count("with arena(): pass")
+count("with arena(): y = x + x")
 os._exit(0)
 """
 
@@ -131,14 +142,25 @@ os._exit(0)
 def instructions():
     """Callgrind counts only inside `reduce`, and writes its total out at each `getppid`."""
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--toggle-collect=functools_reduce", "--toggle-collect=_functools_reduce", "--dump-before=getppid"]
+        options = [
+            "--toggle-collect=functools_reduce",
+            "--toggle-collect=_functools_reduce",
+            "--dump-before=getppid",
+        ]
         command = ["valgrind", "--tool=callgrind", *options, sys.executable, "-c", COUNTED]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        dumps = sorted(Path(folder).glob("callgrind.out.*.*"), key=lambda path: int(path.suffix[1:]))
-        totals = [int(re.search(r"^totals: (\d+)", it.read_text(), re.MULTILINE)[1]) / 2000 for it in dumps]
+        dumps = sorted(
+            Path(folder).glob("callgrind.out.*.*"), key=lambda path: int(path.suffix[1:])
+        )
+        totals = [
+            int(re.search(r"^totals: (\d+)", it.read_text(), re.MULTILINE)[1]) / 2000
+            for it in dumps
+        ]
     stock, _, inside, outside, no_grad, empty, releasing = totals[-7:]
-    print(f"x + x: {stock:.0f} stock, {inside:.0f} in an arena ({inside / stock:.3f}), {outside:.0f} outside ({outside / stock:.3f})")
-    print(f"no_grad {no_grad:.0f}, empty arena {empty:.0f} ({empty / no_grad:.2f}), releasing one {releasing - stock:.0f} ({(releasing - stock) / no_grad:.2f})")
+    print(f"x + x takes {stock:.0f} instructions, and no_grad {no_grad:.0f}")
+    print(f"x + x in an arena / stock: {inside / stock:.3f}; outside: {outside / stock:.3f}")
+    print(f"empty arena / no_grad: {empty / no_grad:.2f}")
+    print(f"arena that releases one tensor / no_grad: {(releasing - stock) / no_grad:.2f}")
 
 
 if __name__ == "__main__":

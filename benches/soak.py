@@ -34,10 +34,12 @@ def main(steps):
             if epoch >= min(epochs // 4, 40):
                 samples.append((stats()[:2], resident()))
             if epoch % (epochs // 10) == 0:
-                print(f"step {epoch * per_epoch:>9,}: {stats().live_tensors} tensors, {resident():,} bytes resident", flush=True)
+                live = f"{stats().live_tensors} tensors, {resident():,} bytes resident"
+                print(f"step {epoch * per_epoch:>9,}: {live}", flush=True)
     growth = samples[-1][1] / min(size for _, size in samples) - 1
     is_constant = len({live for live, _ in samples}) == 1
-    print(f"live tensors and bytes {'stayed constant' if is_constant else 'changed'}; resident memory grew by {growth:.3%}")
+    print(f"live tensors and bytes {'stayed constant' if is_constant else 'changed'}")
+    print(f"resident memory grew by {growth:.3%}")
     return not is_constant or growth >= MOST_GROWTH
 
 

@@ -39,7 +39,9 @@ def large_activations(scope):
 def images(scope):
     """Normalise, clamp and flip 16x3x512x512."""
     batch, mean, spread = torch.rand(16, 3, 512, 512), torch.rand(3, 1, 1), torch.rand(3, 1, 1) + 1
-    return inference(scope, lambda: ((batch - mean) / spread).clamp(-0.2, 0.2).flip(-1)[:, 0, 0].clone()), 30
+    return inference(
+        scope, lambda: ((batch - mean) / spread).clamp(-0.2, 0.2).flip(-1)[:, 0, 0].clone()
+    ), 30
 
 
 def resnet50(scope):
@@ -47,13 +49,16 @@ def resnet50(scope):
 
     model = timm.create_model("hf-hub:timm/resnet50.a1_in1k", pretrained=True).eval()
     batch = torch.randn(8, 3, 224, 224)
-    return inference(scope, lambda: model(batch)), 6
+    return inference(scope, lambda: model(batch)), 5
 
 
 def minilm(scope):
     from transformers import AutoModel
 
-    model, sizes = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), random.Random(0)
+    model, sizes = (
+        AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"),
+        random.Random(0),
+    )
 
     def embed():
         ids = torch.randint(1000, 20000, (sizes.randint(1, 32), sizes.randint(8, 128)))
@@ -64,8 +69,14 @@ def minilm(scope):
 
 def mlp(scope):
     """784-128-64-10 with Adam, batch 1024."""
-    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
-    optimizer, x, y = torch.optim.Adam(model.parameters()), torch.randn(1024, 784), torch.randint(10, (1024,))
+    model = nn.Sequential(
+        nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10)
+    )
+    optimizer, x, y = (
+        torch.optim.Adam(model.parameters()),
+        torch.randn(1024, 784),
+        torch.randint(10, (1024,)),
+    )
 
     def step():
         with scope():
@@ -81,14 +92,21 @@ def mlp(scope):
 def generate(scope):
     from transformers import AutoModelForCausalLM
 
-    model, prompt = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), torch.randint(20000, (4, 32))
+    model, prompt = (
+        AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"),
+        torch.randint(20000, (4, 32)),
+    )
     options = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": 50256}
-    return inference(scope, lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)), 3
+    return inference(
+        scope, lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+    ), 3
 
 
 def eight_threads(scope):
     """Eight threads take requests in turn. glibc keeps a heap for each."""
-    model = nn.Sequential(nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 256), nn.ReLU(), nn.Linear(256, 8))
+    model = nn.Sequential(
+        nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 256), nn.ReLU(), nn.Linear(256, 8)
+    )
     workers, sizes = [ThreadPoolExecutor(1) for _ in range(8)], random.Random(0)
     serve = inference(scope, lambda: model(torch.randn(sizes.randint(256, 2048), 64)).mean(0))
 
@@ -101,5 +119,14 @@ def eight_threads(scope):
 
 WORKLOADS = {
     function.__name__.replace("_", "-"): function
-    for function in (fragmenting, large_activations, images, resnet50, minilm, mlp, generate, eight_threads)
+    for function in (
+        fragmenting,
+        large_activations,
+        images,
+        resnet50,
+        minilm,
+        mlp,
+        generate,
+        eight_threads,
+    )
 }

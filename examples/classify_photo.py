@@ -29,7 +29,7 @@ def main():
     names = timm.data.ImageNetInfo()
     for chance, index in zip(*logits[0].softmax(0).topk(3), strict=True):
         print(f"{chance:6.1%}  {names.index_to_description(int(index))}")
-    print(f"The output is identical without the arena, whose peak was {block.stats.peak_bytes:,} bytes.")
+    print(f"The output is identical in an arena, which peaked at {block.stats.peak_bytes:,} bytes.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ def load():
     """Images and digits, shuffled. The first `TRAINING` are to train on."""
     pixels, digits = mnist_data()
     order = torch.randperm(len(digits))
-    return torch.tensor(pixels).float().view(-1, 1, 28, 28)[order] / 255, torch.tensor(digits)[order]
+    return torch.tensor(pixels).float().view(-1, 1, 28, 28)[order] / 255, torch.tensor(digits)[
+        order
+    ]
 
 
 def network():
@@ -45,7 +47,10 @@ def main():
         optimizer = torch.optim.Adam(model.parameters(), 3e-3)
         for epoch in range(1, EPOCHS + 1):
             loss = train_one_epoch(model, optimizer, images, digits)
-            print(f"epoch {epoch}/{EPOCHS}: loss {loss:.3f}, {run.stats.live_bytes:,} bytes live", flush=True)
+            print(
+                f"epoch {epoch}/{EPOCHS}: loss {loss:.3f}, {run.stats.live_bytes:,} bytes live",
+                flush=True,
+            )
         with torch.no_grad():
             is_right = model(images[TRAINING:]).argmax(1) == digits[TRAINING:]
         print(f"accuracy on {len(is_right)} unseen digits: {is_right.float().mean():.1%}")

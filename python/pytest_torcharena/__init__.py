@@ -42,7 +42,7 @@ def _blocks(item: pytest.Item) -> list[Any]:
 
 
 def _enter(item: pytest.Item) -> contextlib.ExitStack:
-    """A function of its own, since an arena that a generator opens is idle while it is suspended."""
+    """Not in the hook itself: an arena that a generator opens is idle while it is suspended."""
     stack = contextlib.ExitStack()
     for block in _blocks(item):
         stack.enter_context(block)

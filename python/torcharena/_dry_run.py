@@ -11,7 +11,7 @@ from ._extension import native
 from ._lines import RawLine, line_table, warn_once
 from ._released import Epitaph
 
-_marks = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_marks = WeakIdKeyDictionary()
 
 
 def _warn_and_call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,7 +46,7 @@ def _marking_class(original: type) -> type:
         "__torch_function__": classmethod(_warn_and_call),
         "_torcharena_dry_run": True,
     }
-    return type(original)(original.__name__, (original,), namespace)  # type: ignore[no-any-return]
+    return type(original)(original.__name__, (original,), namespace)
 
 
 def rehearse_release(tensor: torch.Tensor, epitaph: tuple[Any, ...]) -> None:

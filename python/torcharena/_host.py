@@ -36,8 +36,12 @@ def connect() -> None:
     here, torch_folder = os.path.dirname(__file__), os.path.dirname(torch.__file__)
     plugin = os.path.join(os.path.dirname(here), "pytest_torcharena")
     installed = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(torch_folder)]
-    generated = ["<frozen ", "<eval_with_key>", os.path.join(tempfile.tempdir or "/tmp", "torchinductor_")]
-    views = [type(view) for view in ({}.keys(), {}.values(), {}.items())]
+    generated = [
+        "<frozen ",
+        "<eval_with_key>",
+        os.path.join(tempfile.tempdir or "/tmp", "torchinductor_"),
+    ]
+    views = [type({}.keys()), type({}.values()), type({}.items())]
     native.connect(
         types.SimpleNamespace(
             enabled=_loading.setting() != "off",

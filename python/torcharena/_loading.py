@@ -10,7 +10,7 @@ SETTINGS = ("", "on", "off", "poison")
 
 def is_command_line() -> bool:
     """Whether this process is `torcharena ...` or `python -m torcharena ...`."""
-    arguments = getattr(sys, "argv", None) or [""]
+    arguments: list[str] = getattr(sys, "argv", None) or [""]
     if arguments[0] == "-m":  # Python has not found the module yet
         return sys.orig_argv[-len(arguments)] in ("torcharena", "-mtorcharena")
     return os.path.basename(arguments[0]) == "torcharena"
@@ -31,7 +31,9 @@ def check() -> None:
     try:
         import torch
     except ImportError as error:
-        raise ImportError(f"torcharena cannot import torch. Run: {install} {requirement}") from error
+        raise ImportError(
+            f"torcharena cannot import torch. Run: {install} {requirement}"
+        ) from error
     if torch.__version__.partition("+")[0] != TORCH_VERSION:
         raise ImportError(
             f"torcharena was built for torch {TORCH_VERSION}, but {torch.__version__} is "

@@ -10,7 +10,16 @@ from ._lines import RawLine, line_table
 
 _READABLE = frozenset(
     f"__{name}__"
-    for name in ("class", "dict", "doc", "hash", "module", "repr", "torch_dispatch", "torch_function")
+    for name in (
+        "class",
+        "dict",
+        "doc",
+        "hash",
+        "module",
+        "repr",
+        "torch_dispatch",
+        "torch_function",
+    )
 )
 
 

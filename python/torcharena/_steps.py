@@ -25,5 +25,7 @@ class Steps:
 
     def end(self, error: BaseException | None = None) -> None:
         ending, self._open = self._open, None
-        if ending is not None:
-            ending.__exit__(type(error) if error else None, error, error and error.__traceback__)
+        if ending is not None and error is not None:
+            ending.__exit__(type(error), error, error.__traceback__)
+        elif ending is not None:
+            ending.__exit__(None, None, None)

@@ -201,3 +201,25 @@ fn idle_pages_go_at_the_second_sweep_unless_they_are_used_again() {
     assert!(!spans.sweep(true));
     assert_eq!(spans.resident_bytes(), 0);
 }
+
+#[test]
+#[ignore = "a fault for `make sanitize` to find"]
+fn planted_leak() {
+    configure(false);
+    // On a thread of its own, so that no stack keeps a copy of the address.
+    let leak = || allocate(&Budget::open(None, None, None), 777).is_ok();
+    assert!(thread::spawn(leak).join().unwrap());
+}
+
+#[test]
+#[ignore = "a fault for `make sanitize` to find"]
+fn planted_overrun() {
+    configure(false);
+    let block = allocate(&Budget::open(None, None, None), 64).unwrap();
+    assert!(valgrind::is_running(), "only there does a gap follow each block");
+    // SAFETY: the write lands in that gap, and the block is freed once.
+    unsafe {
+        ((block + 64) as *mut u8).write_volatile(1);
+        free(block);
+    }
+}

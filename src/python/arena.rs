@@ -126,7 +126,8 @@ impl Arena {
         anchor: Anchor,
         lane: usize,
     ) -> Self {
-        let pass = site.passes.replace(site.passes.get() + 1);
+        let pass = site.passes.get();
+        site.passes.set(pass + u64::from(options.purpose != Purpose::Hide));
         let budget = Budget::open(
             parent.as_ref().map(|parent| &parent.ledger.budget),
             options.limit.filter(|_| !options.dry_run),

@@ -52,7 +52,7 @@ pub(super) static BIRTHS: Gil<Births> =
 /// [`Births::remove`] must be called for `address` before the object is freed.
 #[inline]
 pub(super) unsafe fn record(py: Python<'_>, address: usize, is_handle: bool) -> bool {
-    let Some(arena) = lanes::with_current(|arena| arena.cloned()) else { return false };
+    let Some(arena) = lanes::current(py) else { return false };
     let line = cpython::user_line(py, Some(arena.site.line.file));
     let birth = Some(Birth { line, site: arena.site, pass: arena.pass });
     let recorder = arena.recorder.as_deref();

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{mem, ptr};
 
 use pyo3::prelude::*;
@@ -29,6 +29,9 @@ thread_local! {
     static LANE: Cell<*mut Lane> = const { Cell::new(ptr::null_mut()) };
 }
 
+/// Arenas open on any thread. At zero, code outside arenas skips even the thread-local lookup.
+/// It changes only under the GIL.
+static OPEN: AtomicUsize = AtomicUsize::new(0);
 /// Once set, the arena is never freed.
 static OBSERVER: AtomicPtr<Rc<Arena>> = AtomicPtr::new(ptr::null_mut());
 /// At exit the states of daemon threads are freed while those threads may still be computing.
@@ -65,15 +68,30 @@ fn with_lane<R>(work: impl FnOnce(&mut Lane) -> R) -> Option<R> {
 /// Runs `work` on the current arena. It needs no GIL, and must not run Python code.
 #[inline]
 pub(super) fn with_current<R>(work: impl FnOnce(Option<&Rc<Arena>>) -> R) -> R {
-    // SAFETY: as in `with_lane`. The observer is never freed.
-    let (lane, observer) = unsafe { (LANE.get().as_mut(), OBSERVER.load(Acquire).as_ref()) };
+    work(find(Thread::current))
+}
+
+#[inline]
+pub(super) fn current(py: Python<'_>) -> Option<Rc<Arena>> {
+    find(|| Some(Thread::attached(py))).cloned()
+}
+
+/// The result is valid until this thread next opens or closes an arena, or changes context.
+#[inline(always)]
+fn find<'a>(thread: impl FnOnce() -> Option<Thread>) -> Option<&'a Rc<Arena>> {
+    if OPEN.load(Relaxed) == 0 {
+        return None;
+    }
+    // SAFETY: as in `with_lane`.
+    let lane = unsafe { LANE.get().as_mut() };
     let is_idle = |lane: &&mut Lane| lane.stack.is_empty() && lane.other_contexts.is_empty();
     let own = lane.filter(|lane| !is_idle(lane) && !EXITING.load(Relaxed)).and_then(|lane| {
-        let thread = Thread::current()?;
+        let thread = thread()?;
         innermost(lane.stack_for(thread.context_id()), thread)
     });
-    let current = own.or_else(|| observer.filter(|observer| observer.is_open()));
-    work(current.filter(|arena| arena.options.purpose != Purpose::Hide))
+    // SAFETY: the observer is never freed.
+    let observer = || unsafe { OBSERVER.load(Acquire).as_ref() }.filter(|it| it.is_open());
+    own.or_else(observer).filter(|arena| arena.options.purpose != Purpose::Hide)
 }
 
 #[inline]
@@ -116,14 +134,17 @@ pub(super) fn destroy(_py: Python<'_>) {
 }
 
 pub(super) fn push(py: Python<'_>, arena: Rc<Arena>) {
+    OPEN.store(OPEN.load(Relaxed) + 1, Relaxed);
     if arena.options.purpose == Purpose::Observe {
         return OBSERVER.store(Box::into_raw(Box::new(arena)), Release);
     }
     with_lane(|lane| lane.stack_for(Thread::attached(py).context_id()).push(arena));
 }
 
-/// Forgets the closed arenas of a context on this thread, whichever thread closed them.
-pub(super) fn prune(_py: Python<'_>, context: usize) {
+/// Also forgets the context's arenas on this thread that other threads have closed.
+pub(super) fn close(_py: Python<'_>, arena: &Arena, context: usize) {
+    arena.mark_closed();
+    OPEN.store(OPEN.load(Relaxed) - 1, Relaxed);
     with_lane(|lane| lane.stack_for(context).retain(|arena| arena.is_open()));
 }
 

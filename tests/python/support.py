@@ -63,7 +63,9 @@ def isolated(test):
 
 def python(*arguments, cwd=None, **environment):
     command, env = [sys.executable, *map(str, arguments)], {**os.environ, **environment}
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, timeout=TIMEOUT)
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=cwd, env=env, timeout=TIMEOUT
+    )
 
 
 def program(source, **environment):

@@ -38,7 +38,9 @@ def run(tmp_path):
 
 
 def test_run_tells_what_kept_growing_from_training_state(run, tmp_path):
-    result = run(TRAINING, "--json", "r.json", "--html", "r.html", "job.py", "leak", "hold", "--json")
+    result = run(
+        TRAINING, "--json", "r.json", "--html", "r.html", "job.py", "leak", "hold", "--json"
+    )
     assert succeeds(result) == "__main__ ['leak', 'hold', '--json']\n"
     assert "job.py:11" in result.stderr and "state[3][199]" in result.stderr
     groups = json.loads((tmp_path / "r.json").read_text())["groups"]
@@ -56,7 +58,9 @@ def test_run_finds_a_leak_that_ends_with_main(run):
     assert result.returncode == 23 and "held by   history[" in result.stderr
 
 
-@pytest.mark.parametrize("arguments", [["job.py", "hold"], ["--suppress", "history", "job.py", "leak"]])
+@pytest.mark.parametrize(
+    "arguments", [["job.py", "hold"], ["--suppress", "history", "job.py", "leak"]]
+)
 def test_run_passes_a_clean_or_suppressed_program(run, arguments):
     result = run(TRAINING, "--fail-on-leak", *arguments)
     assert result.returncode == 0 and "Summary: no leaks" in result.stderr
@@ -105,15 +109,23 @@ def test_doctor_is_a_command_and_prints_no_unrelated_variable(monkeypatch):
     facts = json.loads(output)
     assert facts["self-test"] == "passed" and facts["problems"] == [] and "hunter2" not in output
     assert "OMP_NUM_THREADS=1" in facts["environment"]
-    assert all(len(facts[kind]) == 1 for kind in ("C++ runtime", "OpenMP runtime", "malloc", "libtorch"))
+    assert all(
+        len(facts[kind]) == 1 for kind in ("C++ runtime", "OpenMP runtime", "malloc", "libtorch")
+    )
 
 
 def test_doctor_flags_a_second_runtime_and_survives_a_crash(tmp_path):
-    loaded = next(line for line in Path("/proc/self/maps").read_text().splitlines() if "libstdc++" in line)
+    loaded = next(
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "libstdc++" in line
+    )
     shutil.copy(loaded.split()[-1], tmp_path / "libstdc++-1234.so.6")
-    (tmp_path / "toolkit.py").write_text("import torch, ctypes; ctypes.CDLL('./libstdc++-1234.so.6')")
+    (tmp_path / "toolkit.py").write_text(
+        "import torch, ctypes; ctypes.CDLL('./libstdc++-1234.so.6')"
+    )
     (tmp_path / "crashes.py").write_text("import os; os.abort()")
-    result = python("-m", "torcharena", "doctor", "--import", "toolkit", "--import", "crashes", cwd=tmp_path)
+    result = python(
+        "-m", "torcharena", "doctor", "--import", "toolkit", "--import", "crashes", cwd=tmp_path
+    )
     assert result.returncode == 1 and "more than one C++ runtime" in result.stdout
     assert "died with code -6 at import crashes" in result.stdout
 
@@ -138,8 +150,12 @@ def test_another_torch_is_an_import_error_with_the_fix_and_doctor_still_runs(tmp
 
 
 def test_an_unknown_setting_and_a_free_threaded_python_are_refused():
-    assert "TORCHARENA='of' is not known" in python("-c", "import torcharena", TORCHARENA="of").stderr
-    pretend = "import sysconfig; sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1; import torcharena"
+    assert (
+        "TORCHARENA='of' is not known" in python("-c", "import torcharena", TORCHARENA="of").stderr
+    )
+    pretend = (
+        "import sysconfig; sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1; import torcharena"
+    )
     assert "needs the GIL" in python("-c", pretend).stderr
 
 
@@ -166,9 +182,14 @@ def test_the_plugin_checks_marked_tests_or_all(pytester, flags):
     pytester.makepyfile(SUITE)
     result = pytester.runpytest_subprocess("--strict-markers", *flags)
     result.assert_outcomes(failed=2 + len(flags), passed=5 - len(flags))
-    result.stdout.fnmatch_lines(["*held by   test_*.cache[[]1]", "FAILED*test_leaky*", "FAILED*test_large*"])
+    result.stdout.fnmatch_lines(
+        ["*held by   test_*.cache[[]1]", "FAILED*test_leaky*", "FAILED*test_large*"]
+    )
 
 
 def test_the_plugin_does_not_even_import_torch_until_asked(pytester):
-    pytester.makepyfile("import sys\ndef test(request):\n assert 'torch' not in sys.modules\n assert request.config.pluginmanager.has_plugin('torcharena')")
+    pytester.makepyfile(
+        "import sys\ndef test(request):\n assert 'torch' not in sys.modules\n"
+        " assert request.config.pluginmanager.has_plugin('torcharena')"
+    )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

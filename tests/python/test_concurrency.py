@@ -52,7 +52,9 @@ def test_an_arena_ignores_what_a_task_started_inside_it_makes():
 def test_200_interleaved_tasks_each_have_their_own():
     async def request(number):
         pauses, stored = random.Random(number), []
-        with arena(limit=4 * number + 4096, release="all" if number % 10 == 0 else "locals") as block:
+        with arena(
+            limit=4 * number + 4096, release="all" if number % 10 == 0 else "locals"
+        ) as block:
             mine = torch.full((number + 1,), 1.0)
             for _ in range(pauses.randrange(20)):
                 await asyncio.sleep(0)
@@ -203,13 +205,13 @@ def test_every_free_runs_once_on_its_own_thread_while_another_collects():
                     assert torch.equal(model(image), expected)
                     del cycle
         stop.set()
-        on_a_thread(gc.collect)
         collector.join()
+        on_a_thread(gc.collect)
 
     collector = threading.Thread(target=collect)
     collector.start()
     in_threads(serve)
-    assert sorted(frees) == [(number, worker[0]) for number in range(1, 1001)]
+    assert sorted(frees) == [(number, worker[0]) for number in range(1, 1001)], frees[-3:]
 
 
 def by_all(make, ready):
@@ -241,7 +243,7 @@ def test_a_forced_release_under_another_threads_call_is_right_or_raises(force):
         lambda x: x.sum(),
         lambda x: (x + 1).mean() * count / 2,
         lambda x: sum(map(torch.Tensor.sum, [x])),
-        lambda x: x.sum(*(), **{}),
+        lambda x: x.sum(*()),
     ]
     started, finished, go = (threading.Semaphore(0) for _ in range(3))
 
@@ -271,7 +273,9 @@ def test_a_forced_release_under_another_threads_call_is_right_or_raises(force):
         forced.clear()
     time.sleep(0.1)
     # "all" spares a tensor of which the call has made a native copy.
-    assert outcomes["released"] >= (tries // 2 if force is by_all else tries) and outcomes["value"] > 0
+    assert (
+        outcomes["released"] >= (tries // 2 if force is by_all else tries) and outcomes["value"] > 0
+    )
     assert stats().live_bytes == (0 if is_released(shared[0]) else 4 * count)
 
 

@@ -21,11 +21,15 @@ def system(**changes):
 
 def test_it_solves_and_passes_gradcheck_inside_an_arena():
     size, rows, columns, values, b = system().values()
-    dense = torch.zeros(3, 3, dtype=torch.float64).index_put((rows, columns), values, accumulate=True)
+    dense = torch.zeros(3, 3, dtype=torch.float64).index_put(
+        (rows, columns), values, accumulate=True
+    )
     with arena():
         x = solve(size, rows, columns, values, b)
         assert torch.allclose(x, torch.linalg.solve(dense, b))
-        assert torch.autograd.gradcheck(lambda *rest: solve(size, rows, columns, *rest), (values, b))
+        assert torch.autograd.gradcheck(
+            lambda *rest: solve(size, rows, columns, *rest), (values, b)
+        )
     assert is_released(x)
 
 

@@ -39,7 +39,14 @@ def test_leaks_are_found(device):
         stored.append(torch.ones(4, device=device))
 
 
-@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_mkldnn, lambda it: torch.nested.as_nested_tensor([it, it], layout=torch.jagged)])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_mkldnn,
+        lambda it: torch.nested.as_nested_tensor([it, it], layout=torch.jagged),
+    ],
+)
 def test_other_layouts_are_released(convert):
     with arena() as block:
         x = convert(torch.eye(64))

@@ -49,7 +49,9 @@ def timm_models(scope):
 def metrics(scope):
     import torchmetrics as tm
 
-    collection = tm.MetricCollection([tm.Accuracy("binary"), tm.F1Score("binary"), tm.AUROC("binary")])
+    collection = tm.MetricCollection(
+        [tm.Accuracy("binary"), tm.F1Score("binary"), tm.AUROC("binary")]
+    )
     for _ in range(4):
         with scope():
             scores, truth = torch.rand(16), torch.randint(2, (16,))
@@ -62,7 +64,9 @@ def loader(method):
         totals = []
         with scope():
             samples = data.TensorDataset(torch.randn(32, 4))
-            batches = data.DataLoader(samples, 4, True, num_workers=2, multiprocessing_context=method)
+            batches = data.DataLoader(
+                samples, 4, True, num_workers=2, multiprocessing_context=method
+            )
             for (batch,) in batches:
                 with scope():
                     doubled = batch * 2
@@ -119,7 +123,17 @@ def functional(scope):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "job",
-    [generate, decode_token_by_token, timm_models, metrics, loader("fork"), loader("spawn"), autocast, checkpointing, functional],
+    [
+        generate,
+        decode_token_by_token,
+        timm_models,
+        metrics,
+        loader("fork"),
+        loader("spawn"),
+        autocast,
+        checkpointing,
+        functional,
+    ],
     ids=lambda job: job.__name__,
 )
 def test_the_results_are_the_same(job):
@@ -195,7 +209,12 @@ def test_an_arena_inside_compile_does_nothing(breaks):
 
 
 def torchrun(*arguments, cwd=None):
-    local = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    local = [
+        "--master-addr=127.0.0.1",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", *local]
     return python(*launch, *arguments, cwd=cwd, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
 
@@ -207,8 +226,12 @@ def test_ddp_and_fsdp_train_to_the_same_bits():
 
 def test_warnings_and_report_files_carry_the_rank(tmp_path):
     loop = "for _ in range(40):\n with arena(): seen.append(torch.ones(1 << 18))"
-    (tmp_path / "job.py").write_text(f"import torch\nfrom torcharena import arena\nseen = []\n{loop}")
-    result = torchrun("-m", "--", "torcharena", "run", "--json", "report.json", "job.py", cwd=tmp_path)
+    (tmp_path / "job.py").write_text(
+        f"import torch\nfrom torcharena import arena\nseen = []\n{loop}"
+    )
+    result = torchrun(
+        "-m", "--", "torcharena", "run", "--json", "report.json", "job.py", cwd=tmp_path
+    )
     succeeds(result)
     for rank in (0, 1):
         assert f"LeakWarning: [rank {rank}]" in result.stderr

@@ -15,14 +15,18 @@ def examples_in(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(examples_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.name)
 def test_the_python_on_each_page_runs_from_top_to_bottom(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(examples_in(page)))
     succeeds(python("page.py", cwd=tmp_path))
 
 
 def test_links_between_pages_lead_somewhere():
-    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text())]
+    links = [
+        page.parent / link
+        for page in PAGES
+        for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text())
+    ]
     assert links and [link for link in links if not link.exists()] == []
 
 
@@ -30,7 +34,9 @@ def test_every_pin_of_torch_is_the_one_that_import_checks():
     files = [ROOT / "pyproject.toml", ROOT / "examples/sparse_solve/pyproject.toml", *PAGES]
     pins = {pin for file in files for pin in re.findall(r"torch==([\d.]+\d)", file.read_text())}
     assert pins == {TORCH_VERSION}
-    assert tomllib.loads(files[0].read_text())["project"]["dependencies"] == [f"torch=={TORCH_VERSION}"]
+    assert tomllib.loads(files[0].read_text())["project"]["dependencies"] == [
+        f"torch=={TORCH_VERSION}"
+    ]
 
 
 @pytest.mark.slow

@@ -72,7 +72,9 @@ def test_a_very_deep_graph_and_a_very_long_run():
             for _ in range(depth):
                 total = total + weight
     assert total == 101_000
-    assert [node.name() for node, _ in total.grad_fn.next_functions] == ["torch::autograd::AccumulateGrad"]
+    assert [node.name() for node, _ in total.grad_fn.next_functions] == [
+        "torch::autograd::AccumulateGrad"
+    ]
 
 
 OPERATIONS = [
@@ -92,7 +94,10 @@ operation = st.tuples(
 
 
 def build(blocks, free_graphs):
-    alive = [torch.tensor([0.3, 0.7], requires_grad=True), torch.tensor([1.1, 0.2], requires_grad=True)]
+    alive = [
+        torch.tensor([0.3, 0.7], requires_grad=True),
+        torch.tensor([1.1, 0.2], requires_grad=True),
+    ]
     alive.append(alive[0].cos())
     for operations in blocks:
         with arena(free_graphs=free_graphs) as block:
@@ -100,7 +105,11 @@ def build(blocks, free_graphs):
             for function, left, right, fate in operations:
                 pool.append(function(pool[-1 - left % len(pool)], pool[right % len(pool)]))
                 if fate != "drop":
-                    alive.append({"keep": keep, "escape": block.escape, "store": lambda it: it}[fate](pool[-1]))
+                    alive.append(
+                        {"keep": keep, "escape": block.escape, "store": lambda it: it}[fate](
+                            pool[-1]
+                        )
+                    )
     return alive
 
 

@@ -107,7 +107,10 @@ def test_there_is_one_owner():
 
 def test_a_handle_has_one_thread_until_it_is_transferred():
     freed = []
-    owned, resource = own(torch.ones(1)), Resource(7, lambda it: freed.append(threading.get_ident()))
+    owned, resource = (
+        own(torch.ones(1)),
+        Resource(7, lambda it: freed.append(threading.get_ident())),
+    )
     for use in (lambda: owned.value, lambda: resource.address, owned.close, resource.transfer):
         with pytest.raises(WrongThreadError, match="transfer"):
             on_a_thread(use)

@@ -8,7 +8,9 @@ from torch.utils import data
 from support import isolated, mebibytes, program, same_bits, succeeds, tiny_llama
 from torcharena import arena, is_released, stats
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::UserWarning:torch")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:lightning", "ignore::UserWarning:torch"
+)
 
 
 def fit_with_lightning(*callbacks):
@@ -36,7 +38,9 @@ def fit_with_lightning(*callbacks):
 
     torch.manual_seed(0)
     model, batches = Model(), data.DataLoader(torch.randn(16, 4), 4)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=list(callbacks), **quiet)
     trainer.fit(model, batches, batches)
     return [*model.parameters(), *trainer.predict(model, batches)], model.pooled
@@ -49,9 +53,18 @@ def fit_with_transformers(folder, *callbacks):
     model.lm_head.register_forward_pre_hook(lambda *_: pooled.append(stats().live_bytes > before))
     samples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(64, (16, 8))]
     arguments = transformers.TrainingArguments(
-        folder, max_steps=4, gradient_accumulation_steps=2, use_cpu=True, save_steps=2, report_to=[], disable_tqdm=True
+        folder,
+        max_steps=4,
+        gradient_accumulation_steps=2,
+        use_cpu=True,
+        save_steps=2,
+        report_to=[],
+        disable_tqdm=True,
     )
-    trainer, before = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=list(callbacks)), stats().live_bytes
+    trainer, before = (
+        transformers.Trainer(model, arguments, train_dataset=samples, callbacks=list(callbacks)),
+        stats().live_bytes,
+    )
     trainer.train()
     return list(model.parameters()), pooled
 
@@ -87,7 +100,9 @@ def test_the_cell_magic():
     from traitlets.config import Config
 
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    shell.run_cell("%load_ext torcharena\nimport torch; from torcharena import keep; total = 0").raise_error()
+    shell.run_cell(
+        "%load_ext torcharena\nimport torch; from torcharena import keep; total = 0"
+    ).raise_error()
     cell = "%%arena\nx = torch.ones(2)\nkept = keep(x * 2)\ntotal += x\nshown = x * 3\nshown"
     assert shell.run_cell(cell).result.tolist() == [3, 3]
     names = shell.user_ns
@@ -99,5 +114,6 @@ def test_the_cell_magic():
 
 
 def test_the_extras_are_imported_only_when_used():
-    source = "import sys, torcharena; print(*{'lightning', 'transformers', 'IPython', 'torch._dynamo'} & set(sys.modules))"
+    extras = {"lightning", "transformers", "IPython", "torch._dynamo"}
+    source = f"import sys, torcharena; print(*{extras} & set(sys.modules))"
     assert succeeds(program(source)) == "\n"

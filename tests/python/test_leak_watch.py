@@ -16,11 +16,16 @@ from torcharena import LeakWarning, arena, keep, stats
 def watch(step, passes=60, **options):
     """Runs the passes at a line of their own, and returns the leak warnings and the most bytes."""
     state, levels = types.SimpleNamespace(items=[], total=0), []
-    loop = "for _ in range(passes):\n with arena(**options): step(state)\n levels.append(stats()[1])"
-    names = {**globals(), "step": step, "state": state, "levels": levels}
+    loop = (
+        "for _ in range(passes):\n with arena(**options): step(state)\n levels.append(stats()[1])"
+    )
+    names = {"arena": arena, "stats": stats, "step": step, "state": state, "levels": levels}
     before = stats().live_bytes
     with warnings.catch_warnings(record=True, action="always", category=LeakWarning) as caught:
-        exec(compile(loop, f"<loop {id(state)} {step}>", "exec"), {**names, "passes": passes, "options": options})
+        exec(
+            compile(loop, f"<loop {id(state)} {step}>", "exec"),
+            {**names, "passes": passes, "options": options},
+        )
     return [it.message for it in caught if it.category is LeakWarning], max(levels) - before
 
 
@@ -141,7 +146,9 @@ def test_a_disabled_collector_is_left_alone():
     assert most == 80 * MIB and not gc.isenabled()
 
 
-@pytest.mark.parametrize("step", [stores_a_loss, chains_a_buffer, makes_a_native_cycle, cycles_through_a_context])
+@pytest.mark.parametrize(
+    "step", [stores_a_loss, chains_a_buffer, makes_a_native_cycle, cycles_through_a_context]
+)
 def test_free_graphs_makes_it_flat(step):
     caught, most = watch(step, free_graphs=True)
     assert not caught and most < 2 * MIB
@@ -167,7 +174,9 @@ def makes_its_state_late(state):
         state.moments = [mebibytes(1) for _ in range(64)]
 
 
-@pytest.mark.parametrize("step", [keeps, replaces_a_growing_cache, fills_a_ring, makes_its_state_late])
+@pytest.mark.parametrize(
+    "step", [keeps, replaces_a_growing_cache, fills_a_ring, makes_its_state_late]
+)
 def test_what_is_kept_replaced_or_bounded_is_no_leak(step):
     assert watch(step, passes=80)[0] == []
 

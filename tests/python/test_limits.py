@@ -16,7 +16,13 @@ def test_the_error_has_the_request_the_limit_and_the_largest_lines():
             torch.empty(MIB // 2)
     heading, first, second = str(caught.value).splitlines()
     assert type(caught.value) is torch.OutOfMemoryError and block.stats.peak_bytes == 3 * MIB
-    for part in ('"step"', " out of memory.", "allocate 2.0 MiB", "3.0 MiB in use", "limit is 4.0 MiB"):
+    for part in (
+        '"step"',
+        " out of memory.",
+        "allocate 2.0 MiB",
+        "3.0 MiB in use",
+        "limit is 4.0 MiB",
+    ):
         assert part in heading
     this = test_the_error_has_the_request_the_limit_and_the_largest_lines
     assert first.startswith("  2.0 MiB in 1 tensor") and first.endswith(place(this, "large ="))
@@ -46,7 +52,9 @@ def test_a_limit_sees_activations_gradients_and_what_children_left():
         assert mebibytes(1).numel()
 
 
-@pytest.mark.parametrize("model", [nn.Linear(256, 256), nn.Conv1d(1, 64, 1)], ids=["linear", "conv"])
+@pytest.mark.parametrize(
+    "model", [nn.Linear(256, 256), nn.Conv1d(1, 64, 1)], ids=["linear", "conv"]
+)
 def test_halving_and_retrying_inside_except_ends_at_the_largest_batch_that_fits(model):
     def forward(batch):
         hidden = model(torch.ones(batch, 1, 256))

@@ -50,8 +50,10 @@ def test_exit_with_open_arenas_handles_and_threads(ending, code):
 
 
 TOOLKITS = {
-    "qt": "from PySide6 import QtWidgets; application = QtWidgets.QApplication([]); QtWidgets.QLabel('x').show()",
-    "gtk": "import ctypes; gtk = ctypes.CDLL('libgtk-3.so.0', ctypes.RTLD_GLOBAL); gtk.gtk_init_check(None, None)",
+    "qt": "from PySide6 import QtWidgets; application = QtWidgets.QApplication([]); "
+    "QtWidgets.QLabel('x').show()",
+    "gtk": "import ctypes; gtk = ctypes.CDLL('libgtk-3.so.0', ctypes.RTLD_GLOBAL); "
+    "gtk.gtk_init_check(None, None)",
 }
 NEEDS = {"qt": ["EGL", "GL", "xkbcommon", "dbus-1", "fontconfig"], "gtk": ["gtk-3"]}
 
@@ -62,7 +64,9 @@ def test_a_gui_toolkit_in_the_same_process(toolkit, is_first):
     missing = [name for name in NEEDS[toolkit] if not ctypes.util.find_library(name)]
     if missing and not os.environ.get("CI"):
         pytest.skip(f"the system lacks {missing}")
-    imports = [TOOLKITS[toolkit], "import torch; from torcharena import *"][:: 1 if is_first else -1]
+    imports = [TOOLKITS[toolkit], "import torch; from torcharena import *"][
+        :: 1 if is_first else -1
+    ]
     source = f"""
         {imports[0]}
         {imports[1]}

@@ -13,7 +13,8 @@ simple = st.tuples(st.sampled_from(ACTIONS), st.integers(0, 30))
 programs = st.recursive(
     st.lists(simple, max_size=6),
     lambda inner: st.lists(
-        simple | st.tuples(st.sampled_from(["locals", "locals", "none", "off"]), st.booleans(), inner),
+        simple
+        | st.tuples(st.sampled_from(["locals", "locals", "none", "off"]), st.booleans(), inner),
         max_size=7,
     ),
     max_leaves=25,
@@ -54,7 +55,9 @@ class Model:
         return self.all[-1]
 
     def usable(self):
-        return [n for n, thing in self.names.items() if not any(t.released for t in thing.tensors())]
+        return [
+            n for n, thing in self.names.items() if not any(t.released for t in thing.tensors())
+        ]
 
     def act(self, action, pick, depth):
         names, here = self.usable(), self.arenas[-1]

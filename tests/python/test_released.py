@@ -126,7 +126,9 @@ def test_no_public_function_or_method_crashes_or_reads_it_as_empty(enabled):
                 pass
             else:
                 is_size = name.endswith(("numel", "dim", "len__", "nbytes", "data_ptr"))
-                is_unread = result is live or "new" in name or (arguments[0] is live and ".init." in name)
+                is_unread = (
+                    result is live or "new" in name or (arguments[0] is live and ".init." in name)
+                )
                 if (reads_as_data(result) or is_size) and not is_unread:
                     wrong.append((name, number))
     assert not wrong, wrong

@@ -42,7 +42,9 @@ def test_groups_are_largest_first_with_direct_bytes_apart_from_pinned():
     report = report_of(leak)
     figures = [(it.count, it.direct_bytes, it.pinned_bytes, it.holder) for it in report.groups]
     assert figures == [(1, 8, MIB - 8, "stored[3]['row']"), (3, 120, 0, "stored[2]")]
-    assert str(report).endswith("Summary: 1.0 MiB in 4 objects leaked, of which 1024.0 KiB is pinned.")
+    assert str(report).endswith(
+        "Summary: 1.0 MiB in 4 objects leaked, of which 1024.0 KiB is pinned."
+    )
 
     document = json.loads(report.to_json())
     assert document["version"] == 1 and document["summary"]["direct_bytes"] == 128
@@ -93,7 +95,9 @@ def test_suppressions_match_files_and_holders():
 
     for pattern, left in [("['cache']", "other"), ("python/sup*.py", "cache")]:
         report = report_of(leak, suppress=[pattern])
-        assert [left in group.holder for group in report.groups] == [True] and report.suppressed == 1
+        assert [left in group.holder for group in report.groups] == [
+            True
+        ] and report.suppressed == 1
     stored = []
     with leak_check(suppress="stored[*]"):
         leak(stored)
@@ -152,6 +156,12 @@ def test_names_and_source_lines_stay_text():
 
     report, page = report_of(leak, stacks=True), Page()
     page.feed(report.to_html())
-    assert {"svg", "table"} <= page.tags and not {"script", "img", "iframe", "src", "href"} & page.tags
+    assert {"svg", "table"} <= page.tags and not {
+        "script",
+        "img",
+        "iframe",
+        "src",
+        "href",
+    } & page.tags
     for text in ("<script>alert(1)</script>", "['<img src=x onerror=y>']", "# </td><iframe>"):
         assert text in page.text

@@ -93,7 +93,10 @@ def jagged(stack):
 def rotary(kind, **parameters):
     def make(stack):
         rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4, **parameters}
-        model, lengths = tiny_llama(rope_parameters=rope, max_position_embeddings=8), itertools.count(10)
+        model, lengths = (
+            tiny_llama(rope_parameters=rope, max_position_embeddings=8),
+            itertools.count(10),
+        )
         return lambda: model(torch.randint(64, (1, next(lengths)))).logits
 
     return make
@@ -116,11 +119,16 @@ LAZY_STATE = {
     "observer": lambda stack: calling(torch.ao.quantization.HistogramObserver(), 2, 3),
     "spectral_hook": lambda stack: calling(nn.utils.spectral_norm(nn.Linear(3, 3)), 2, 3),
     "spectral_buffer": lambda stack: calling(parametrizations.spectral_norm(nn.Linear(3, 3)), 2, 3),
-    "pruning": lambda stack: calling(prune.random_unstructured(nn.Linear(3, 3), "weight", 0.5), 2, 3),
+    "pruning": lambda stack: calling(
+        prune.random_unstructured(nn.Linear(3, 3), "weight", 0.5), 2, 3
+    ),
     "distribution": lambda stack: torch.distributions.Bernoulli(logits=torch.randn(9)).sample,
     "dynamic_rotary": rotary("dynamic"),
     "long_rotary": rotary(
-        "longrope", short_factor=[1.0] * 8, long_factor=[3.0] * 8, original_max_position_embeddings=4
+        "longrope",
+        short_factor=[1.0] * 8,
+        long_factor=[3.0] * 8,
+        original_max_position_embeddings=4,
     ),
     "growing_cache": key_value_cache("DynamicCache"),
     "static_cache": key_value_cache("StaticCache", max_cache_len=16),

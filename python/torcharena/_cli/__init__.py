@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> object:
+def main() -> int | str | None:
     """Returns what `sys.exit` takes."""
     options = _parser().parse_args()
     if options.command == "doctor":

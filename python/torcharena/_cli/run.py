@@ -90,7 +90,7 @@ def _publish(report: Report, json_path: Path | None, html_path: Path | None) -> 
             print(f"torcharena: cannot write {path}: {error.strerror}", file=sys.__stderr__)
 
 
-def main(options: argparse.Namespace) -> object:
+def main(options: argparse.Namespace) -> int | str | None:
     arguments = (options.module or []) + options.script
     if options.module is None and arguments[:1] == ["--"]:
         del arguments[0]

@@ -48,7 +48,9 @@ def _table(texts: list[str], numbers: list[str], rows: Iterator[list[str]]) -> s
 def _group(group: Group) -> list[str]:
     born = _place(group.born)
     if group.stack:
-        born += f"<details><summary>Stack</summary>{'<br>'.join(map(_place, group.stack))}</details>"
+        born += (
+            f"<details><summary>Stack</summary>{'<br>'.join(map(_place, group.stack))}</details>"
+        )
     holder = f"<code>{_text(group.holder)}</code>" if group.holder else "native code"
     if group.remedy:
         holder += f"<br>{_text(group.remedy)}"

@@ -275,7 +275,7 @@ impl Entered {
         threads::register(py)?;
         let context = Thread::context(py)?.unbind();
         let site = SITES.write(py).at(options.line.unwrap_or(statement.line));
-        let parent = lanes::with_current(|arena| arena.cloned());
+        let parent = lanes::current(py);
         let anchor = options.tied_to.map_or(statement.anchor, Anchor::Resumable);
         let arena = Rc::new(Arena::open(options, parent, site, anchor, lanes::id()));
         lanes::push(py, arena.clone());
@@ -283,8 +283,7 @@ impl Entered {
     }
 
     fn stop_being_current(&self, py: Python<'_>) {
-        self.arena.mark_closed();
-        lanes::prune(py, self.context.as_ptr() as usize);
+        lanes::close(py, &self.arena, self.context.as_ptr() as usize);
     }
 }
 
