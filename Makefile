@@ -8,6 +8,7 @@ PROFILE ?= release
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 # Without cached bytecode, each of the many subprocesses would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -11,9 +11,10 @@ use super::arena::{Arena, Policy};
 use super::births::{BIRTHS, Escape, Record};
 use super::bystanders::Patience;
 use super::cpython::Frame;
+use super::failures::Failures;
 use super::gil::address;
 use super::graphs::Cuts;
-use super::handle::{self, Failures, Handle};
+use super::handle::{self, Handle};
 use super::holders::{self, Counted};
 use super::host::{self, OutOfMemoryError, host};
 use super::release::{self, Cause};
@@ -192,17 +193,18 @@ impl<'py> Exit<'_, 'py> {
         // Held weakly, so that what only a released tensor held dies by itself.
         let mut members = BIRTHS.read(py).members_of(self.arena);
         members.retain(|(address, _)| !safe.contains(address));
+        let arena = self.arena;
+        let if_free = |member| {
+            let births = BIRTHS.read(py);
+            let (object, record) = births.find(py, member)?;
+            let is_unshared = host::native(&object)?.facts().users == 1;
+            (is_unshared && !release::may_back_an_array(&object) && record.belongs_to(arena))
+                .then_some(object)
+        };
+        // Each forcing looks at the other threads, so all that can go at once do.
+        self.force(&members.iter().copied().filter_map(if_free).collect::<Vec<_>>(), "all");
         until_none_goes(members, |&member| {
-            let Some(object) = BIRTHS.read(py).find(py, member).map(|found| found.0) else {
-                return true;
-            };
-            let is_unshared = host::native(&object).is_some_and(|it| it.facts().users == 1);
-            let goes =
-                is_unshared && !release::may_back_an_array(&object) && self.is_member(&object);
-            if goes {
-                self.force(&[object], "all");
-            }
-            goes
+            if_free(member).map(|object| self.force(&[object], "all")).is_some()
         });
         Ok(())
     }

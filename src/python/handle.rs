@@ -4,19 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pyo3::exceptions::{PyBaseExceptionGroup, PyTypeError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::arena::GENERATION;
 use super::births::{self, BIRTHS};
+use super::failures::Failures;
 use super::gil::{self, Gil, address, is_a};
 use super::held::Held;
 use super::host::{self, ArenaError, OutOfMemoryError, OwnershipError, WrongThreadError};
 use super::host::{host, line_tuple, presenter};
 use super::search::{Reach, search_all};
-use super::{cpython, hooks, lanes, release, threads};
+use super::{cpython, lanes, refusal, release, threads};
 use crate::leaks::Line;
 use crate::pool::{Charge, Refusal};
 use crate::scope::{Refused, Ticket};
@@ -104,7 +105,7 @@ impl Handle {
             }
             Err(over) => {
                 // The caller may have no other copy of the address.
-                let message = hooks::explain(py, Refusal::OverLimit(over)).unwrap_or_default();
+                let message = refusal::explain(py, Refusal::OverLimit(over)).unwrap_or_default();
                 free.call1(py, (address,))?;
                 Err(OutOfMemoryError::new_err(format!("{message}\nThe {label} was freed.")))
             }
@@ -134,13 +135,13 @@ impl Handle {
         error: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let mut failures = Failures::default();
-        failures.add(self.close_from_anywhere(error.py()));
+        let closed = self.close_from_anywhere(error.py());
         if error.is_none() {
-            failures.into_single(error.py())
-        } else {
-            failures.into_result(error.py(), Some(error))
+            return closed;
         }
+        let mut failures = Failures::default();
+        failures.add(closed);
+        failures.into_result(error.py(), Some(error))
     }
 
     /// Releases what the handle owns. A second call does nothing.
@@ -185,7 +186,10 @@ impl Handle {
             return Ok(());
         }
         let (outcome, fate) = match state.value {
-            Some(_) => (Ok(state.give_up(py)), "gave up ownership"),
+            Some(_) => {
+                state.give_up(py);
+                (Ok(()), "gave up ownership")
+            }
             None if state.ticket.check().is_ok() => (self.close_here(py), "was freed"),
             None => match state.send_home(py) {
                 true => (Ok(()), "will be freed by its thread"),
@@ -415,38 +419,5 @@ pub(super) fn abandon_at_exit(py: Python<'_>) {
         if is_ours && let Err(error) = handle.get()._abandon(py) {
             error.write_unraisable(py, Some(handle));
         }
-    }
-}
-
-/// The errors of releases that must not stop one another.
-#[derive(Default)]
-pub(super) struct Failures(Vec<PyErr>);
-
-impl Failures {
-    pub(super) fn add(&mut self, outcome: PyResult<()>) {
-        self.0.extend(outcome.err());
-    }
-
-    fn into_single(mut self, _py: Python<'_>) -> PyResult<()> {
-        self.0.pop().map_or(Ok(()), Err)
-    }
-
-    /// The block's own exception wins, and gets the failures as notes.
-    pub(super) fn into_result(
-        self,
-        py: Python<'_>,
-        own: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<()> {
-        let Some(own) = own else {
-            let errors: Vec<_> = self.0.into_iter().map(|error| error.into_value(py)).collect();
-            return match errors.is_empty() {
-                true => Ok(()),
-                false => Err(PyBaseExceptionGroup::new_err(("some releases failed", errors))),
-            };
-        };
-        for error in self.0 {
-            drop(own.call_method1("add_note", (format!("A release failed as well: {error}"),)));
-        }
-        Ok(())
     }
 }

@@ -4,8 +4,9 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
 use super::bystanders::Patience;
+use super::failures::Failures;
 use super::gil::{address, is_a};
-use super::handle::{self, Failures};
+use super::handle;
 use super::host::{self, host};
 use super::release::{self, Cause};
 use super::search::{Reach, search};

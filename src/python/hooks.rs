@@ -1,6 +1,5 @@
 //! Sees every tensor come and go, and every allocation. Installed when the first arena opens.
 
-use std::cmp::Reverse;
 use std::ffi::{c_int, c_void};
 use std::panic::catch_unwind;
 use std::sync::OnceLock;
@@ -8,17 +7,17 @@ use std::sync::OnceLock;
 use pyo3::ffi::{self, PyObject, PyTypeObject};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::births::{self, BIRTHS};
 use super::host::{self, host, presenter};
-use super::lanes;
+use super::{lanes, refusal};
 use crate::pool::{Budget, Refusal};
-use crate::scope::{Bytes, describe_refusal};
+use crate::scope::describe_refusal;
 use crate::sys::allocator::{self, Router};
 
 struct Originals {
     deallocate: ffi::destructor,
+    clear: ffi::inquiry,
     initialise_class: ffi::initproc,
 }
 
@@ -71,15 +70,17 @@ fn install_once(py: Python<'_>) -> PyResult<()> {
         // Python subclasses look up their native base's deallocator each time, so one patch
         // serves them all, and none gets the different `tp_free` that forbids `__class__ = ...`.
         let base = (*tensor.as_type_ptr()).tp_base;
-        let stock = (*base).tp_dealloc.zip((*metaclass.as_type_ptr()).tp_init);
+        let stock =
+            (*base).tp_dealloc.zip((*base).tp_clear).zip((*metaclass.as_type_ptr()).tp_init);
         let is_slot = ffi::Py_TYPE(initialiser.as_ptr()) == &raw mut ffi::PyWrapperDescr_Type;
-        let Some((deallocate, initialise_class)) = stock.filter(|_| is_slot) else {
+        let Some(((deallocate, clear), initialise_class)) = stock.filter(|_| is_slot) else {
             return Err(host::ArenaError::new_err("torch's tensor classes are not as expected"));
         };
-        if ORIGINALS.set(Originals { deallocate, initialise_class }).is_err() {
+        if ORIGINALS.set(Originals { deallocate, clear, initialise_class }).is_err() {
             return Ok(());
         }
         (*base).tp_dealloc = Some(deallocate_tensor);
+        (*base).tp_clear = Some(clear_tensor);
         // `tp_alloc` is not inherited, so classes yet to come are patched by their metaclass.
         let hook = initialise_tensor_class as ffi::initproc;
         (*initialiser.as_ptr().cast::<ffi::PyWrapperDescrObject>()).d_wrapped = hook as *mut c_void;
@@ -109,15 +110,27 @@ unsafe extern "C" fn allocate_tensor(class: *mut PyTypeObject, items: isize) -> 
     }
 }
 
-unsafe extern "C" fn deallocate_tensor(object: *mut PyObject) {
-    // SAFETY: Python calls this with the GIL held.
-    let forget =
+/// Gives `None` if the record could not be removed, and then the object must stay as it is.
+///
+/// # Safety
+/// The GIL must be held.
+#[inline]
+unsafe fn forget(object: *mut PyObject) -> Option<&'static Originals> {
+    // SAFETY: promised by the caller.
+    let remove =
         || drop(BIRTHS.write(unsafe { Python::assume_attached() }).remove(object as usize));
-    // If the record could not be removed, the object must not be freed under it.
-    if let (Ok(()), Some(originals)) = (catch_unwind(forget), ORIGINALS.get()) {
-        // SAFETY: it is the function that this one stands in for.
-        unsafe { (originals.deallocate)(object) };
-    }
+    catch_unwind(remove).ok().and(ORIGINALS.get())
+}
+
+unsafe extern "C" fn deallocate_tensor(object: *mut PyObject) {
+    // SAFETY: Python calls this with the GIL held, in place of the function that it calls.
+    unsafe { forget(object).inspect(|originals| (originals.deallocate)(object)) };
+}
+
+/// The collector's clear drops the native tensor without the GIL, so no record may lead to it then.
+unsafe extern "C" fn clear_tensor(object: *mut PyObject) -> c_int {
+    // SAFETY: as for `deallocate_tensor`.
+    unsafe { forget(object).map_or(0, |originals| (originals.clear)(object)) }
 }
 
 unsafe extern "C" fn initialise_tensor_class(
@@ -160,44 +173,7 @@ impl Router for CurrentArena {
 
     /// Takes the GIL, as libtorch itself does whenever it copies a tensor that Python knows.
     fn explain(refusal: Refusal) -> String {
-        let explained = Python::try_attach(|py| explain(py, refusal)).flatten();
+        let explained = Python::try_attach(|py| refusal::explain(py, refusal)).flatten();
         explained.unwrap_or_else(|| describe_refusal(refusal, "The arena"))
     }
-}
-
-/// Adds the lines whose tensors take the most of the exhausted budget.
-pub(super) fn explain(py: Python<'_>, refusal: Refusal) -> Option<String> {
-    const LINES_SHOWN: usize = 5;
-    let Refusal::OverLimit(over) = refusal else { return None };
-    let payer = lanes::with_current(|arena| arena?.lineage().nth(over.depth).cloned())?;
-    let account = &**payer.ledger.budget.account();
-    let (mut seen, mut by_line) = (FxHashSet::default(), FxHashMap::default());
-    let births = BIRTHS.read(py);
-    let mut records: Vec<_> = births.iter().collect();
-    // Oldest first, so that a storage is put down to its base and not to a view.
-    records.sort_unstable_by_key(|(_, record)| record.serial);
-    for (address, record) in records {
-        let (Some(birth), Some(object)) = (record.birth, births.object(py, address)) else {
-            continue;
-        };
-        let Some(facts) = host::native(&object).map(|tensor| tensor.facts()) else { continue };
-        let is_charged = facts.with_charge(|charge| {
-            charge.account().is_some_and(|it| it.lineage().any(|it| std::ptr::eq(it, account)))
-        });
-        if is_charged == Some(true) && seen.insert(facts.storage) {
-            let (bytes, count) = by_line.entry(birth.line).or_insert((0, 0));
-            (*bytes, *count) = (*bytes + facts.storage_bytes, *count + 1);
-        }
-    }
-    let mut largest: Vec<_> = by_line.into_iter().collect();
-    largest.sort_unstable_by_key(|&(line, (bytes, _))| (Reverse(bytes), line.id));
-    let mut message = describe_refusal(refusal, &payer.describe());
-    if !largest.is_empty() {
-        message += " The largest live lines:";
-    }
-    for (line, (bytes, count)) in largest.into_iter().take(LINES_SHOWN) {
-        let plural = if count == 1 { "" } else { "s" };
-        message += &format!("\n  {} in {count} tensor{plural} from {line}", Bytes(bytes));
-    }
-    Some(message)
 }

@@ -11,8 +11,8 @@ pub(crate) use current::{paying_with, with_current};
 pub use ledger::Stats;
 pub(crate) use ledger::{Ledger, bump};
 pub(crate) use owner::{Owner, Region, Release};
+pub(crate) use size::describe_refusal;
 #[cfg(feature = "python")]
 pub(crate) use size::{Bytes, parse_size};
-pub(crate) use size::describe_refusal;
 #[cfg(feature = "python")]
 pub(crate) use ticket::{Home, Refused, Ticket};

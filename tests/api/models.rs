@@ -157,7 +157,10 @@ fn torchscript_runs_and_its_failures_name_the_cause() -> Result<()> {
 fn a_wrong_input_names_the_layer_and_a_repeated_name_is_refused() -> Result<()> {
     scope(|s| {
         let output = s.model(network(4))?.forward(&s.ones(&[1, 3])?);
-        assert_fails_with(output, "in layer first: addmm: mat1 and mat2 shapes cannot be multiplied (1x3");
+        assert_fails_with(
+            output,
+            "in layer first: addmm: mat1 and mat2 shapes cannot be multiplied (1x3",
+        );
         let twins = [("a", Layer::linear(1, 1, false)), ("a", Layer::linear(1, 1, false))];
         assert_fails_with(s.model(Layer::sequence(twins)), "a.weight");
         assert_fails_with(s.model(Layer::linear(-1, 1, true)), "negative");

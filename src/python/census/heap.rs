@@ -57,7 +57,10 @@ fn globals_of_users_modules<'py>(modules: &Bound<'py, PyDict>) -> Vec<Variable<'
         let file = names.get_item("__file__").ok()??.cast_into_exact::<PyString>().ok()?;
         let is_users = Origin::of(names.py(), &file.to_string_lossy()) == Origin::User;
         let globals = is_users.then(|| named(&names, true))?.into_iter();
-        let qualified = move |it: Variable<'py>| Variable { name: format!("{}.{}", module.name, it.name), ..it };
+        let qualified = move |it: Variable<'py>| Variable {
+            name: format!("{}.{}", module.name, it.name),
+            ..it
+        };
         Some(globals.filter(|it| !it.object.is_instance_of::<PyModule>()).map(qualified))
     };
     named(modules, false).into_iter().filter_map(globals).flatten().collect()
@@ -111,7 +114,8 @@ impl<'py> Heap<'py> {
         let is_module = |it: &Variable| it.object.is_instance_of::<PyModule>();
         let (users, others): (Vec<_>, Vec<_>) =
             roots.into_iter().partition(|it| it.is_users && !is_module(it));
-        for variables in [users, globals_of_users_modules(&modules), named(&modules, false), others] {
+        for variables in [users, globals_of_users_modules(&modules), named(&modules, false), others]
+        {
             for Variable { object, name, .. } in variables {
                 if heap.add_root(&object) {
                     heap.root_names.insert(heap.nodes.len() - 1, name);

@@ -234,7 +234,9 @@ impl ArenaObject {
     fn open_arena(&self, py: Python<'_>, method: &str) -> PyResult<Option<Rc<Arena>>> {
         threads::catch_up(py)?;
         match &*self.0.read(py) {
-            Stage::Open(entered) => Ok(Some(entered.arena.clone()).filter(|arena| arena.is_open())),
+            Stage::Open(Entered { arena, .. }) => Ok((arena.is_open()
+                && arena.options.purpose != Purpose::Hide)
+                .then(|| arena.clone())),
             Stage::Done(None) => Ok(None),
             _ => Err(ArenaError::new_err(format!(
                 "{method}() must be called inside the arena's block"
