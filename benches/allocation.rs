@@ -59,13 +59,33 @@ fn tensors(criterion: &mut Criterion) {
         }
     });
     let scoped: Contender = ("scope", |bytes, rounds| {
-        // SAFETY: `touch` keeps no alias and no pointer.
         let round = |s: &torcharena::Scope| {
-            s.empty(&[bytes as i64 / 4]).map(|it| touch(unsafe { it.raw() }, bytes))
+            let tensor = s.empty(&[bytes as i64 / 4])?;
+            // SAFETY: `touch` keeps no alias and no pointer.
+            touch(unsafe { tensor.raw() }, bytes);
+            Ok(())
         };
         scope(|s| (0..rounds).try_for_each(|_| round(s))).unwrap();
     });
     compare(criterion, "create-touch-drop", &[plain, scoped]);
+    if std::env::args().any(|argument| argument == "--bench") {
+        print_paired_ratios(plain, scoped);
+    }
+}
+
+/// Criterion times one row after another, and a shared machine changes speed in between.
+fn print_paired_ratios((_, plain): Contender, (_, scoped): Contender) {
+    const PAIRS: usize = 41;
+    for (threads, bytes) in [1, 2].into_iter().flat_map(|it| SIZES.map(|bytes| (it, bytes))) {
+        let rounds = if bytes < 64 << 20 { ((4 << 30) / bytes as u64).min(10_000) } else { 2 };
+        let time = |run: fn(usize, u64)| timed(threads, || run(bytes, rounds)).as_secs_f64();
+        let mut ratios = [(); PAIRS].map(|()| time(plain) / time(scoped));
+        ratios.sort_by(f64::total_cmp);
+        let median = ratios[PAIRS / 2];
+        println!(
+            "paired, {threads} thread, {bytes} B: a scope is {median:.2} times as fast as tch"
+        );
+    }
 }
 
 macro_rules! allocator {
@@ -103,12 +123,13 @@ fn allocators(criterion: &mut Criterion) {
 }
 
 fn scopes(criterion: &mut Criterion) {
-    criterion.bench_function("enter-exit/scope", |bencher| {
-        bencher.iter(|| scope(|_| Ok(black_box(()))))
-    });
+    criterion.bench_function("enter-exit/scope", |bencher| bencher.iter(|| scope(|_| Ok(()))));
     criterion.bench_function("enter-exit/nested", |bencher| {
-        let nest = |s: &torcharena::Scope| bencher.iter(|| s.nested(|_| Ok(black_box(()))));
-        scope(|s| Ok(Some(s).map(nest))).unwrap();
+        let outcome = scope(|s| {
+            bencher.iter(|| s.nested(|_| Ok(())));
+            Ok(())
+        });
+        outcome.unwrap();
     });
 }
 

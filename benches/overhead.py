@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import gc
 import multiprocessing
+import os
 import re
 import statistics
 import subprocess
@@ -41,6 +42,8 @@ def show(title, numerators, denominators):
 
 
 def small_costs():
+    # On one core, since two cores of a shared machine need not run at one speed.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     pipe, other_end = multiprocessing.Pipe()
     stock = multiprocessing.get_context("fork").Process(target=serve_stock, args=(other_end,))
     stock.start()

@@ -16,6 +16,8 @@ pub(crate) struct Meter {
 }
 
 /// Everything that was charged, including what has since left its account.
+/// Only Python reports it, so Rust programs are spared the one counter that all threads share.
+#[cfg(feature = "python")]
 pub(crate) static TOTAL: Meter = Meter::new();
 
 impl Meter {
@@ -174,6 +176,7 @@ impl Charge {
     /// Checks no limit: see [`Account::admit`].
     #[inline]
     pub(crate) fn new(budget: Option<&Budget>, bytes: usize) -> Self {
+        #[cfg(feature = "python")]
         TOTAL.add(bytes);
         let Some(Budget(account)) = budget else { return Self { bytes, account: None } };
         account.lineage().for_each(|account| account.meter.add(bytes));
@@ -228,6 +231,7 @@ impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
         self.leave_account();
+        #[cfg(feature = "python")]
         TOTAL.subtract(self.bytes);
     }
 }

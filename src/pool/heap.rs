@@ -2,15 +2,16 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::{thread, time::Duration};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::Tag;
 use super::slabs::Slabs;
-use super::spans::Spans;
+use super::spans::{PAGE, Spans};
+use super::{Tag, spare};
 use crate::os::{memory, process};
 
 /// A page goes back at the second sweep after it was freed.
@@ -22,19 +23,8 @@ const LARGEST_REGION: usize = 4 << 40;
 pub(super) struct Heap {
     pub(super) small: Slabs,
     pub(super) large: Spans,
-    /// The tags of large blocks, and of blocks that came from the system allocator.
-    pub(super) tags: FxHashMap<Hidden, Tag>,
-    sweeping: bool,
-}
-
-/// An address that a leak checker does not take for a pointer.
-#[derive(PartialEq, Eq, Hash)]
-pub(super) struct Hidden(usize);
-
-impl From<usize> for Hidden {
-    fn from(address: usize) -> Self {
-        Self(!address)
-    }
+    /// The tags of blocks that came from the system allocator.
+    pub(super) system_tags: FxHashMap<usize, Tag>,
 }
 
 // SAFETY: empty regions, which `reserve` replaces.
@@ -42,23 +32,35 @@ static HEAP: Mutex<Heap> = Mutex::new(unsafe {
     Heap {
         small: Slabs::new(Spans::new(0, 0)),
         large: Spans::new(0, 0),
-        tags: FxHashMap::with_hasher(FxBuildHasher),
-        sweeping: false,
+        system_tags: FxHashMap::with_hasher(FxBuildHasher),
     }
 });
 
-// The small region starts at `BASE` and the large one follows it. Each is `REGION` bytes long.
+static SWEEPING: AtomicBool = AtomicBool::new(false);
+
+// From `BASE` on: the small region and the large one, each `REGION` bytes long, then a tag for each
+// page of the large one.
 static BASE: AtomicUsize = AtomicUsize::new(0);
 static REGION: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
 pub(super) fn is_small(address: usize) -> bool {
-    address.wrapping_sub(BASE.load(Relaxed)) < REGION.load(Relaxed)
+    REGION.load(Acquire) > address.wrapping_sub(BASE.load(Relaxed))
 }
 
 #[inline]
 pub(super) fn contains(address: usize) -> bool {
-    address.wrapping_sub(BASE.load(Relaxed)) < 2 * REGION.load(Relaxed)
+    2 * REGION.load(Acquire) > address.wrapping_sub(BASE.load(Relaxed))
+}
+
+#[inline]
+pub(super) fn large_base() -> usize {
+    REGION.load(Acquire) + BASE.load(Relaxed)
+}
+
+#[inline]
+pub(super) fn large_tag(block: usize) -> *mut Tag {
+    ((large_base() + REGION.load(Relaxed)) as *mut Tag).wrapping_add((block - large_base()) / PAGE)
 }
 
 pub(super) fn lock() -> MutexGuard<'static, Heap> {
@@ -73,19 +75,24 @@ pub(super) fn lock() -> MutexGuard<'static, Heap> {
 /// Runs `work`, which frees something, and sees to it that idle pages will be swept.
 #[inline]
 pub(super) fn freeing<R>(work: impl FnOnce(&mut Heap) -> R) -> R {
-    let mut heap = lock();
-    let result = work(&mut heap);
-    if !std::mem::replace(&mut heap.sweeping, true) {
-        drop(heap);
-        if !process::spawn_background("torcharena-trim", sweep_while_idle_pages_remain) {
-            lock().sweeping = false;
-        }
-    }
+    let result = work(&mut lock());
+    keep_sweeping();
     result
+}
+
+/// Call it after each free.
+#[inline]
+pub(super) fn keep_sweeping() {
+    if !SWEEPING.load(SeqCst) && !SWEEPING.swap(true, SeqCst) {
+        let has_started =
+            process::spawn_background("torcharena-trim", sweep_while_idle_pages_remain);
+        SWEEPING.fetch_and(has_started, SeqCst);
+    }
 }
 
 impl Heap {
     pub(super) fn sweep(&mut self, everything: bool) -> bool {
+        spare::collect(self);
         self.small.spans.sweep(everything) | self.large.sweep(everything)
     }
 }
@@ -95,8 +102,11 @@ fn sweep_while_idle_pages_remain() {
         thread::sleep(SWEEP_PERIOD);
         let mut heap = lock();
         if !heap.sweep(false) {
-            heap.sweeping = false;
-            return;
+            SWEEPING.store(false, SeqCst);
+            // A span may have reached its slot just now, from a thread that saw us still at work.
+            if !spare::collect(&mut heap) || SWEEPING.swap(true, SeqCst) {
+                return;
+            }
         }
     }
 }
@@ -108,7 +118,11 @@ fn reserve() {
     }
     let mut region = (2 * memory::physical_memory()).next_power_of_two().min(LARGEST_REGION);
     while region >= SMALLEST_REGION {
-        if let Some(base) = memory::reserve(2 * region) {
+        let tags = region / PAGE * size_of::<Tag>();
+        // SAFETY: the tags are the end of the new reservation.
+        let has_tags = |base: &usize| unsafe { memory::commit(base + 2 * region, tags) };
+        if let Some(base) = memory::reserve(2 * region + tags).filter(has_tags) {
+            memory::advise_huge_pages(base + 2 * region, tags, false);
             // Small blocks get small pages, so that one survivor does not hold a huge one.
             memory::advise_huge_pages(base, region, false);
             memory::advise_huge_pages(base + region, region, true);
@@ -119,7 +133,7 @@ fn reserve() {
                 heap.large = Spans::new(base + region, region);
             }
             BASE.store(base, Relaxed);
-            REGION.store(region, std::sync::atomic::Ordering::Release);
+            REGION.store(region, Release);
             return;
         }
         region /= 2;
@@ -141,7 +155,6 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
-    if let Some(mut heap) = FORK_GUARD.take().map(ManuallyDrop::into_inner) {
-        heap.sweeping = false;
-    }
+    SWEEPING.store(false, SeqCst);
+    after_fork_in_parent();
 }

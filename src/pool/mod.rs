@@ -7,6 +7,7 @@ mod cache;
 mod heap;
 mod slabs;
 mod spans;
+mod spare;
 #[cfg(test)]
 mod tests;
 
@@ -91,8 +92,17 @@ pub(crate) unsafe fn free(block: usize) -> bool {
         }
         return true;
     }
+    if heap::contains(block) {
+        // SAFETY: the caller gives up the block and its tag.
+        unsafe {
+            let tag = heap::large_tag(block).read();
+            check_freed(block, tag.bytes, checks);
+            spare::give(block, padded(tag.bytes, checks));
+        }
+        return true;
+    }
     // SAFETY: passed on from the caller.
-    may_have_tag(block) && unsafe { free_large(block, checks) }
+    SYSTEM_BYTES.load(Relaxed) != 0 && unsafe { free_to_system(block, checks) }
 }
 
 /// Runs `work` on the charge for a block, if the pool made it.
@@ -107,7 +117,11 @@ pub(crate) unsafe fn with_charge<R>(
         // SAFETY: the caller has the block's tag to itself.
         return Some(work(unsafe { &mut *Slab::of(block).tag(block) }));
     }
-    may_have_tag(block).then(|| heap::lock().tags.get_mut(&block.into()).map(work))?
+    if heap::contains(block) {
+        // SAFETY: as above.
+        return Some(work(unsafe { &mut *heap::large_tag(block) }));
+    }
+    heap::lock().system_tags.get_mut(&block).map(work)
 }
 
 /// Gives idle memory back to the operating system now, glibc's included.
@@ -126,16 +140,12 @@ pub(crate) fn reserved_bytes() -> usize {
 
 /// The pool without accounts, for comparing it with other allocators.
 pub mod bare {
-    use super::{MAX_SMALL, Slab, cache, heap, slabs};
+    use super::{MAX_SMALL, Slab, cache, heap, slabs, spare};
 
     /// Returns a block of at least `bytes` bytes.
     #[inline]
     pub fn allocate(bytes: usize) -> Option<usize> {
-        if bytes <= MAX_SMALL {
-            cache::take(slabs::class_of(bytes))
-        } else {
-            heap::lock().large.take(bytes)
-        }
+        if bytes <= MAX_SMALL { cache::take(slabs::class_of(bytes)) } else { spare::take(bytes) }
     }
 
     /// Frees a block.
@@ -148,7 +158,7 @@ pub mod bare {
             // SAFETY: passed on from the caller.
             unsafe { cache::give(Slab::of(block).class(), block) }
         } else {
-            heap::freeing(|heap| heap.large.give(block, bytes));
+            spare::give(block, bytes);
         }
     }
 }
@@ -159,41 +169,30 @@ fn padded(bytes: usize, checks: u8) -> usize {
     if checks & UNDER_VALGRIND == 0 { bytes } else { bytes.saturating_add(ALIGNMENT) }
 }
 
-#[inline]
-fn may_have_tag(block: usize) -> bool {
-    heap::contains(block) || SYSTEM_BYTES.load(Relaxed) != 0
-}
-
 fn allocate_large(budget: &Budget, bytes: usize, padded: usize) -> Option<usize> {
-    let mut heap = heap::lock();
-    let block = heap.large.take(padded).or_else(|| {
-        let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
-        // SAFETY: `allocate` is never asked for zero bytes.
-        let block = std::ptr::NonNull::new(unsafe { alloc::alloc(layout) })?;
-        SYSTEM_BYTES.fetch_add(bytes, Relaxed);
-        Some(block.as_ptr() as usize)
-    })?;
-    heap.tags.insert(block.into(), Charge::new(Some(budget), bytes));
+    if let Some(block) = spare::take(padded) {
+        // SAFETY: the block, and so its tag, is ours alone.
+        unsafe { heap::large_tag(block).write(Charge::new(Some(budget), bytes)) };
+        return Some(block);
+    }
+    let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
+    // SAFETY: `allocate` is never asked for zero bytes.
+    let block = std::ptr::NonNull::new(unsafe { alloc::alloc(layout) })?.as_ptr() as usize;
+    SYSTEM_BYTES.fetch_add(bytes, Relaxed);
+    heap::lock().system_tags.insert(block, Charge::new(Some(budget), bytes));
     Some(block)
 }
 
-unsafe fn free_large(block: usize, checks: u8) -> bool {
-    let give = |heap: &mut heap::Heap| {
-        let Some(tag) = heap.tags.remove(&block.into()) else { return false };
-        // SAFETY: the caller gives up the block, which is this long.
-        unsafe { check_freed(block, tag.bytes, checks) };
-        if heap::contains(block) {
-            heap.large.give(block, padded(tag.bytes, checks));
-        } else {
-            SYSTEM_BYTES.fetch_sub(tag.bytes, Relaxed);
-            // SAFETY: `allocate_large` made the block with this layout.
-            unsafe {
-                alloc::dealloc(block as _, Layout::from_size_align_unchecked(tag.bytes, ALIGNMENT));
-            }
-        }
-        true
-    };
-    if heap::contains(block) { heap::freeing(give) } else { give(&mut heap::lock()) }
+#[cold]
+unsafe fn free_to_system(block: usize, checks: u8) -> bool {
+    let Some(tag) = heap::lock().system_tags.remove(&block) else { return false };
+    SYSTEM_BYTES.fetch_sub(tag.bytes, Relaxed);
+    // SAFETY: the caller gives up the block, which `allocate_large` made with this layout.
+    unsafe {
+        check_freed(block, tag.bytes, checks);
+        alloc::dealloc(block as _, Layout::from_size_align_unchecked(tag.bytes, ALIGNMENT));
+    }
+    true
 }
 
 #[cold]

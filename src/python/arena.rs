@@ -63,6 +63,8 @@ pub(super) enum Anchor {
     Floating,
 }
 
+type CountsByLine = FxHashMap<Option<LineTuple>, usize>;
+
 /// What all the arenas of one source line share.
 pub(super) struct Site {
     pub(super) line: &'static Line,
@@ -73,7 +75,7 @@ pub(super) struct Site {
     pub(super) foreign_bytes: Cell<usize>,
     pub(super) growth: RefCell<Growth>,
     /// The pass of the last census, and how many survivors it found from each line.
-    pub(super) last_census: Cell<Option<(u64, FxHashMap<Option<LineTuple>, usize>)>>,
+    pub(super) last_census: Cell<Option<(u64, CountsByLine)>>,
     pub(super) has_warned: Cell<bool>,
 }
 
