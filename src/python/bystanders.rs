@@ -24,6 +24,13 @@ pub(super) enum Patience {
     Deliberate,
 }
 
+/// The operands of the instruction that each other thread is in. Unlike [`InUse`] it reads no
+/// native stack, where a stale word could pass for a tensor, so it may be a reason to release.
+pub(super) fn running_operands(py: Python<'_>) -> FxHashSet<usize> {
+    let innermost = Thread::others(py).into_iter().filter_map(|other| other.frames().next());
+    innermost.flat_map(|frame| frame.operands(py)).collect()
+}
+
 pub(super) struct InUse(FxHashSet<usize>);
 
 impl InUse {

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::arena::{Arena, Policy};
 use super::births::{BIRTHS, Escape, Record};
-use super::bystanders::Patience;
+use super::bystanders::{self, Patience};
 use super::cpython::Frame;
 use super::failures::Failures;
 use super::gil::address;
@@ -194,10 +194,12 @@ impl<'py> Exit<'_, 'py> {
         let mut members = BIRTHS.read(py).members_of(self.arena);
         members.retain(|(address, _)| !safe.contains(address));
         let arena = self.arena;
-        let if_free = |member| {
+        // A running call shares its operands only until it returns.
+        let lent = bystanders::running_operands(py);
+        let if_free = |member: (usize, u64)| {
             let births = BIRTHS.read(py);
             let (object, record) = births.find(py, member)?;
-            let is_unshared = host::native(&object)?.facts().users == 1;
+            let is_unshared = host::native(&object)?.facts().users == 1 || lent.contains(&member.0);
             (is_unshared && !release::may_back_an_array(&object) && record.belongs_to(arena))
                 .then_some(object)
         };

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
@@ -238,25 +239,22 @@ def by_close(make, ready):
 def test_a_forced_release_under_another_threads_call_is_right_or_raises(force):
     torch.set_num_threads(1)
     sys.setswitchinterval(1e-5)
-    count, tries, shared, outcomes = 40_000, 10_000, [], {"value": 0, "released": 0}
-    uses = [
-        lambda x: x.sum(),
-        lambda x: (x + 1).mean() * count / 2,
-        lambda x: sum(map(torch.Tensor.sum, [x])),
-        lambda x: x.sum(*()),
-    ]
+    count, tries, shared, values = 40_000, 10_000, [], set()
+    direct = [lambda x: x.sum(), lambda x: torch.sum(x), lambda x: (x + 1).mean() * count / 2]
+    indirect = [lambda x: sum(map(torch.Tensor.sum, [x])), lambda x: x.sum(*())]
+    uses, spared = direct + indirect, set()
     started, finished, go = (threading.Semaphore(0) for _ in range(3))
-
     forced = threading.Event()
 
     def use():
-        for attempt in range(tries):
+        for call in itertools.islice(itertools.cycle(uses), tries):
             go.acquire()
             started.release()
             with contextlib.suppress(ReleasedError):
                 while not forced.is_set():
-                    outcomes["value"] += 1 if uses[attempt % 4](shared[0]) == count else -(10**9)
-            outcomes["released"] += is_released(shared[0])
+                    values.add(float(call(shared[0])))
+            if not is_released(shared[0]):
+                spared.add(call)
             finished.release()
 
     def ready(tensor):
@@ -272,10 +270,9 @@ def test_a_forced_release_under_another_threads_call_is_right_or_raises(force):
         assert finished.acquire(timeout=60)
         forced.clear()
     time.sleep(0.1)
-    # "all" spares a tensor of which the call has made a native copy.
-    assert (
-        outcomes["released"] >= (tries // 2 if force is by_all else tries) and outcomes["value"] > 0
-    )
+    assert values == {count}
+    # "all" cannot tell an indirect call's native copy from a view or a graph.
+    assert spared <= set(indirect if force is by_all else ())
     assert stats().live_bytes == (0 if is_released(shared[0]) else 4 * count)
 
 
