@@ -1,4 +1,4 @@
-"""Arenas beside stock PyTorch and other allocators: each run in its own process, interleaved."""
+"""Arenas beside stock PyTorch and other allocators: each in its own process, taking turns."""
 
 import argparse
 import contextlib
@@ -6,10 +6,13 @@ import ctypes.util
 import hashlib
 import json
 import os
+import random
 import resource
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,7 +29,7 @@ SIDES = {
     "THP": (None, {"THP_MEM_ALLOC_ENABLE": "1"}),
     "arena": (None, {}),
 }
-WARM_UP = 2
+WARM_UP = 1
 
 
 def mebibytes(field):
@@ -36,7 +39,12 @@ def mebibytes(field):
     return int(line.split()[1]) / 1024
 
 
+def page_faults():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def measure(workload, side):
+    """Prints a line when it is ready, and after each turn that its parent asks for."""
     import torch
     from workloads import WORKLOADS
 
@@ -45,25 +53,28 @@ def measure(workload, side):
         from torcharena import arena as scope
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    step, steps = WORKLOADS[workload](scope)
+    step, turns, steps = WORKLOADS[workload](scope)
+    print(turns, flush=True)
+    input()
     Path("/proc/self/clear_refs").write_text("5")  # the peak of loading is not the work's
     at_start, digest = mebibytes("VmRSS"), hashlib.sha256()
-    for _ in range(WARM_UP):
-        step()
-    faults, seconds = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, 0.0
-    for _ in range(steps):
-        start = time.perf_counter()
-        output = step()
-        seconds += time.perf_counter() - start
-        digest.update(output.numpy().data)
-        del output
-    return {
-        "ms": 1000 * seconds / steps,
-        "faults": (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) / steps,
-        "peak": mebibytes("VmHWM"),
-        "growth": mebibytes("VmHWM") - at_start,
-        "output": digest.hexdigest(),
-    }
+    while True:
+        faults, seconds = page_faults(), 0.0
+        for _ in range(steps):
+            start = time.perf_counter()
+            output = step()
+            seconds += time.perf_counter() - start
+            digest.update(output.numpy().data)
+            del output
+        turn = {
+            "ms": 1000 * seconds / steps,
+            "faults": (page_faults() - faults) / steps,
+            "peak": mebibytes("VmHWM"),
+            "growth": mebibytes("VmHWM") - at_start,
+            "output": digest.hexdigest(),
+        }
+        print(json.dumps(turn), flush=True)
+        input()
 
 
 def environment(side):
@@ -73,37 +84,65 @@ def environment(side):
     return None if preload is None else {**os.environ, "LD_PRELOAD": preload, **variables}
 
 
-def launch(workload, side):
-    command = [sys.executable, __file__, "--measure", side, workload]
-    child = subprocess.run(command, env=environment(side), capture_output=True, text=True)
-    if child.returncode:
-        raise SystemExit(f"{workload} failed with {side}:\n{child.stderr}")
-    return json.loads(child.stdout.splitlines()[-1])
+class Process:
+    """Stopped between its turns, so that its threads neither spin nor give memory back."""
+
+    def __init__(self, workload, side, cleanup):
+        self.name = f"{workload} with {side}"
+        self.errors = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [sys.executable, __file__, "--measure", side, workload]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
+        self.child = subprocess.Popen(command, env=environment(side), text=True, **pipes)
+        cleanup.enter_context(self.child)
+        cleanup.callback(self.child.kill)
+
+    def answer(self):
+        line = self.child.stdout.readline()
+        if not line:
+            self.errors.seek(0)
+            raise SystemExit(f"{self.name} failed:\n{self.errors.read()}")
+        self.child.send_signal(signal.SIGSTOP)
+        return json.loads(line)
+
+    def take_turn(self):
+        self.child.send_signal(signal.SIGCONT)
+        print(file=self.child.stdin, flush=True)
+        return self.answer()
 
 
-def compare(workload, sides, rounds):
+def play_round(workload, sides):
+    """Short turns, so that a slow spell of the machine falls on all sides alike."""
+    with contextlib.ExitStack() as cleanup:
+        processes = {side: Process(workload, side, cleanup) for side in sides}
+        (count,) = {process.answer() for process in processes.values()}
+        turns = [
+            {side: processes[side].take_turn() for side in random.sample(sides, len(sides))}
+            for _ in range(WARM_UP + count)
+        ]
+    if len({result["output"] for result in turns[-1].values()}) > 1:
+        raise SystemExit(f"the outputs of {workload} differ: {turns[-1]}")
+    return turns[WARM_UP:]
+
+
+def compare(workload, sides, count):
     """Prints a row for each side, and returns its speed as a multiple of the first side's."""
-    runs = {side: [] for side in sides if environment(side)}
-    for turn in range(rounds):
-        for side in list(runs)[:: -1 if turn % 2 else 1]:
-            runs[side].append(launch(workload, side))
-    if len({run["output"] for side in runs for run in runs[side]}) > 1:
-        raise SystemExit(f"the outputs of {workload} differ: {runs}")
-
-    def median(side, field):
-        return statistics.median(run[field] for run in runs[side])
-
-    speeds = {side: median(sides[0], "ms") / median(side, "ms") for side in runs}
+    present, speeds = [side for side in sides if environment(side)], {}
+    rounds = [play_round(workload, present) for _ in range(count)]
+    turns, ends = [turn for turns in rounds for turn in turns], [turns[-1] for turns in rounds]
     for side in sides:
-        if side not in runs:
+        if side not in present:
             print(f"{workload:<18} {side:<9} missing")
             continue
-        times = [run["ms"] for run in runs[side]]
-        spread = (max(times) - min(times)) / median(side, "ms")
+        ratios = [turn[present[0]]["ms"] / turn[side]["ms"] for turn in turns]
+        low, speeds[side], high = statistics.quantiles(ratios)
+        ms = statistics.median(turn[side]["ms"] for turn in turns)
+        faults = statistics.mean(turn[side]["faults"] for turn in turns)
+        peak, growth = (
+            statistics.median(end[side][it] for end in ends) for it in ("peak", "growth")
+        )
         print(
-            f"{workload:<18} {side:<9} {median(side, 'ms'):8.2f} {spread:7.0%} {speeds[side]:6.2f} "
-            f"{median(side, 'faults'):12.0f} "
-            f"{median(side, 'peak'):9.0f} {median(side, 'growth'):11.0f}",
+            f"{workload:<18} {side:<9} {ms:8.2f} {speeds[side]:6.2f} {low:5.2f} to {high:5.2f} "
+            f"{faults:12.0f} {peak:9.0f} {growth:11.0f}",
             flush=True,
         )
     return speeds
@@ -137,15 +176,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="all of them by default")
     parser.add_argument("--sides", default=",".join(SIDES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", metavar="FILE")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        return print(json.dumps(measure(options.workloads[0], options.measure)))
+        return measure(options.workloads[0], options.measure)
     from workloads import WORKLOADS
 
-    print("workload           side       ms/step  spread  speed  faults/step  peak MiB  growth MiB")
+    columns = " ms/step  speed      quartiles  faults/step  peak MiB  growth MiB"
+    print(f"{'workload':<18} {'side':<9} {columns}")
     sides = options.sides.split(",")
     speeds = {name: compare(name, sides, options.rounds) for name in options.workloads or WORKLOADS}
     print("All sides gave the same outputs.")

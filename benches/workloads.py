@@ -1,4 +1,4 @@
-"""The programs that `compare.py` times. Each returns a step function and a number of steps."""
+"""The programs that `compare.py` times. Each returns a step, a count of turns, and steps a turn."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ def fragmenting(scope):
             answers.append(model(torch.randn(256, 16)).argmax(1))
         return answers[-1]
 
-    return step, 1000
+    return step, 10, 100
 
 
 def inference(scope, function):
@@ -33,15 +33,19 @@ def large_activations(scope):
     """Each activation is above the size from which glibc maps and unmaps every block."""
     model = nn.Sequential(nn.Linear(128, 1024), nn.GELU(), nn.LayerNorm(1024), nn.Linear(1024, 128))
     x = torch.randn(10240, 128)
-    return inference(scope, lambda: model(x)), 15
+    return inference(scope, lambda: model(x)), 6, 2
 
 
 def images(scope):
     """Normalise, clamp and flip 16x3x512x512."""
     batch, mean, spread = torch.rand(16, 3, 512, 512), torch.rand(3, 1, 1), torch.rand(3, 1, 1) + 1
-    return inference(
-        scope, lambda: ((batch - mean) / spread).clamp(-0.2, 0.2).flip(-1)[:, 0, 0].clone()
-    ), 30
+    return (
+        inference(
+            scope, lambda: ((batch - mean) / spread).clamp(-0.2, 0.2).flip(-1)[:, 0, 0].clone()
+        ),
+        8,
+        3,
+    )
 
 
 def resnet50(scope):
@@ -49,7 +53,7 @@ def resnet50(scope):
 
     model = timm.create_model("hf-hub:timm/resnet50.a1_in1k", pretrained=True).eval()
     batch = torch.randn(8, 3, 224, 224)
-    return inference(scope, lambda: model(batch)), 5
+    return inference(scope, lambda: model(batch)), 6, 1
 
 
 def minilm(scope):
@@ -64,7 +68,7 @@ def minilm(scope):
         ids = torch.randint(1000, 20000, (sizes.randint(1, 32), sizes.randint(8, 128)))
         return model(ids).last_hidden_state.mean(1)
 
-    return inference(scope, embed), 20
+    return inference(scope, embed), 12, 2
 
 
 def mlp(scope):
@@ -86,7 +90,7 @@ def mlp(scope):
             optimizer.zero_grad()
             return loss.detach()
 
-    return step, 400
+    return step, 40, 10
 
 
 def generate(scope):
@@ -97,9 +101,13 @@ def generate(scope):
         torch.randint(20000, (4, 32)),
     )
     options = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": 50256}
-    return inference(
-        scope, lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-    ), 3
+    return (
+        inference(
+            scope, lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+        ),
+        8,
+        1,
+    )
 
 
 def eight_threads(scope):
@@ -114,7 +122,7 @@ def eight_threads(scope):
         workers.append(workers.pop(0))
         return workers[0].submit(serve).result()
 
-    return step, 80
+    return step, 10, 8
 
 
 WORKLOADS = {
