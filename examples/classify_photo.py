@@ -11,10 +11,10 @@ MODEL = "hf-hub:timm/resnet18.a1_in1k"
 
 
 def load():
-    """The model, and scikit-learn's photo of a flower as its input."""
+    """The model, and scikit-learn's photo of a palace as its input."""
     model = timm.create_model(MODEL, pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return model, prepare(Image.fromarray(load_sample_image("flower.jpg")))[None]
+    return model, prepare(Image.fromarray(load_sample_image("china.jpg")))[None]
 
 
 @torch.no_grad()

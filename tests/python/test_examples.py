@@ -42,4 +42,4 @@ def test_every_pin_of_torch_is_the_one_that_import_checks():
 @pytest.mark.slow
 def test_a_pretrained_resnet_classifies_a_photo_the_same_in_an_arena():
     output = succeeds(python(ROOT / "examples" / "classify_photo.py"))
-    assert "identical" in output and "daisy" in output
+    assert "identical" in output and "palace" in output
