@@ -15,7 +15,9 @@ MOST_GROWTH = 0.01
 
 
 def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    """Leaves out the pages of libraries, which the kernel may drop and so hide a leak."""
+    _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (pages - of_files) * resource.getpagesize()
 
 
 def main(steps):

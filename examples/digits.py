@@ -13,9 +13,8 @@ def load():
     """Images and digits, shuffled. The first `TRAINING` are to train on."""
     pixels, digits = mnist_data()
     order = torch.randperm(len(digits))
-    return torch.tensor(pixels).float().view(-1, 1, 28, 28)[order] / 255, torch.tensor(digits)[
-        order
-    ]
+    images = torch.tensor(pixels).float().view(-1, 1, 28, 28) / 255
+    return images[order], torch.tensor(digits)[order]
 
 
 def network():
