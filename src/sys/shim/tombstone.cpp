@@ -70,12 +70,12 @@ void refuse_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void register_refusal() {
-  // Never destroyed, since that would take the registration away.
-  static auto* const registered = [] {
+  // Never destroyed, since that would take the registration away. `used` keeps the pointer where
+  // a leak checker can see it.
+  [[gnu::used]] static auto* const registered = [] {
     auto* library = new torch::Library(torch::Library::IMPL, "_", kTombstoneKey, "torcharena", 0);
     return &library->fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_operator>());
   }();
-  (void)registered;
 }
 
 }  // namespace
