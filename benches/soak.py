@@ -15,9 +15,9 @@ MOST_GROWTH = 0.01
 
 
 def resident():
-    """Leaves out the pages of libraries, which the kernel may drop and so hide a leak."""
+    """Bytes of data, and of libraries. The kernel may drop the second, and so hide a leak."""
     _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    return (pages - of_files) * resource.getpagesize()
+    return (pages - of_files) * resource.getpagesize(), of_files * resource.getpagesize()
 
 
 def main(steps):
@@ -36,9 +36,10 @@ def main(steps):
             if epoch >= min(epochs // 4, 40):
                 samples.append((stats()[:2], resident()))
             if epoch % (epochs // 10) == 0:
-                live = f"{stats().live_tensors} tensors, {resident():,} bytes resident"
+                live = f"{stats().live_tensors} tensors, {resident()[0]:,} bytes of resident data"
                 print(f"step {epoch * per_epoch:>9,}: {live}", flush=True)
-    growth = samples[-1][1] / min(size for _, size in samples) - 1
+    data = [size for _, (size, _) in samples]
+    growth = (data[-1] - min(data)) / sum(samples[0][1])
     is_constant = len({live for live, _ in samples}) == 1
     print(f"live tensors and bytes {'stayed constant' if is_constant else 'changed'}")
     print(f"resident memory grew by {growth:.3%}")
