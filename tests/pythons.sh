@@ -6,6 +6,8 @@ cd "$(dirname "$0")/.."
 
 folder=$PWD/target/pythons
 export CARGO_TARGET_DIR=$folder/target
+# The extension is built in place, so the main venv must build its own again afterwards.
+rm -f "${VIRTUAL_ENV:-.venv}/.torcharena"
 (($#)) || set -- 3.11 3.12 3.13 3.14
 for version; do
   python=python$version
