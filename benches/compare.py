@@ -166,9 +166,9 @@ def draw(speeds, path):
             color=colour,
         )
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(speeds)), speeds, fontsize=9)
+    axes.set_xticks(range(len(speeds)), speeds, fontsize=8)
     axes.set_ylabel("speed, as a multiple of stock")
-    axes.legend(frameon=False, ncols=len(sides))
+    figure.legend(loc="outside upper center", frameon=False, ncols=len(sides))
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.endswith("svg") else None)
 
 
