@@ -3,6 +3,7 @@
 import resource
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from digits import TRAINING, load, train_one_epoch
@@ -14,10 +15,14 @@ BATCH = 16
 MOST_GROWTH = 0.01
 
 
+class Resident(NamedTuple):
+    total: int
+    data: int  # without the pages of libraries, which the kernel may drop and so hide a leak
+
+
 def resident():
-    """Bytes of data, and of libraries. The kernel may drop the second, and so hide a leak."""
     _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    return (pages - of_files) * resource.getpagesize(), of_files * resource.getpagesize()
+    return Resident(pages * resource.getpagesize(), (pages - of_files) * resource.getpagesize())
 
 
 def main(steps):
@@ -36,10 +41,10 @@ def main(steps):
             if epoch >= min(epochs // 4, 40):
                 samples.append((stats()[:2], resident()))
             if epoch % (epochs // 10) == 0:
-                live = f"{stats().live_tensors} tensors, {resident()[0]:,} bytes of resident data"
+                live = f"{stats().live_tensors} tensors, {resident().data:,} bytes of resident data"
                 print(f"step {epoch * per_epoch:>9,}: {live}", flush=True)
-    data = [size for _, (size, _) in samples]
-    growth = (data[-1] - min(data)) / sum(samples[0][1])
+    sizes = [size for _, size in samples]
+    growth = (sizes[-1].data - min(size.data for size in sizes)) / sizes[0].total
     is_constant = len({live for live, _ in samples}) == 1
     print(f"live tensors and bytes {'stayed constant' if is_constant else 'changed'}")
     print(f"resident memory grew by {growth:.3%}")

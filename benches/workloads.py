@@ -39,13 +39,11 @@ def large_activations(scope):
 def images(scope):
     """Normalise, clamp and flip 16x3x512x512."""
     batch, mean, spread = torch.rand(16, 3, 512, 512), torch.rand(3, 1, 1), torch.rand(3, 1, 1) + 1
-    return (
-        inference(
-            scope, lambda: ((batch - mean) / spread).clamp(-0.2, 0.2).flip(-1)[:, 0, 0].clone()
-        ),
-        8,
-        3,
-    )
+
+    def prepare():
+        return ((batch - mean) / spread).clamp(-0.2, 0.2).flip(-1)[:, 0, 0].clone()
+
+    return inference(scope, prepare), 8, 3
 
 
 def resnet50(scope):
@@ -101,13 +99,11 @@ def generate(scope):
         torch.randint(20000, (4, 32)),
     )
     options = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": 50256}
-    return (
-        inference(
-            scope, lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-        ),
-        8,
-        1,
-    )
+
+    def complete():
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+    return inference(scope, complete), 8, 1
 
 
 def eight_threads(scope):
