@@ -2,7 +2,6 @@
 
 import typing as _typing
 
-from . import _loading
 from ._errors import (
     ArenaError,
     ArenaWarning,
@@ -12,6 +11,7 @@ from ._errors import (
     ReleasedError,
     WrongThreadError,
 )
+from ._loader import checks as _checks
 
 __all__ = [
     "ArenaError",
@@ -34,7 +34,7 @@ __all__ = [
     "unscoped",
 ]
 
-if _typing.TYPE_CHECKING or not _loading.is_command_line():
+if _typing.TYPE_CHECKING or not _checks.is_command_line():
     from ._api import (
         Owned,
         Resource,
@@ -60,6 +60,6 @@ else:
 
 def load_ipython_extension(shell: _typing.Any) -> None:
     """Makes `%load_ext torcharena` define the `%%arena` cell magic."""
-    from ._ipython import register
+    from ._integrations.ipython import register
 
     register(shell)

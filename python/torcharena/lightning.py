@@ -4,7 +4,8 @@ from typing import Any as _Any
 
 import lightning.pytorch as _lightning
 
-from . import _api, _steps
+from . import _api
+from ._integrations import steps as _steps
 
 __all__ = ["ArenaCallback"]
 

@@ -5,7 +5,7 @@ from typing import Any as _Any
 
 import transformers as _transformers
 
-from . import _steps
+from ._integrations import steps as _steps
 
 __all__ = ["ArenaCallback"]
 

@@ -139,7 +139,7 @@ def test_doctor_flags_a_second_runtime_and_survives_a_crash(tmp_path):
     ],
 )
 def test_another_torch_is_an_import_error_with_the_fix_and_doctor_still_runs(tmp_path, fake, cause):
-    from torcharena._loading import TORCH_VERSION
+    from torcharena._loader.checks import TORCH_VERSION
 
     (tmp_path / "torch.py").write_text(fake.format(TORCH_VERSION))
     error = python("-c", "import torcharena", cwd=tmp_path).stderr.splitlines()[-1]

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from support import ROOT, python, succeeds
-from torcharena._loading import TORCH_VERSION
+from torcharena._loader.checks import TORCH_VERSION
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from .. import _loading
+from .._loader import checks
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,7 +53,7 @@ def main() -> int | str | None:
 
         return doctor.main(options.imports, options.json)
     try:
-        _loading.check()
+        checks.check()
         from . import run
     except ImportError as error:
         print(f"torcharena: {error}", file=sys.stderr)

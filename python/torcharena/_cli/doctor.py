@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .. import _loading
+from .._loader import checks
 
 RUNTIMES = {
     "C++ runtime": r"libstdc\+\+|libc\+\+(?!abi)",
@@ -48,7 +48,7 @@ def _machine() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
         "huge pages": huge_pages[1] if huge_pages else "not available",
-        "built for torch": f"{_loading.TORCH_VERSION}, C++11 ABI",
+        "built for torch": f"{checks.TORCH_VERSION}, C++11 ABI",
         "environment": [f"{name}={os.environ[name]}" for name in VARIABLES if name in os.environ],
     }
 
@@ -76,7 +76,7 @@ def _torch() -> dict[str, Any]:
 
 
 def _self_test() -> dict[str, Any]:
-    _loading.check()
+    checks.check()
     import torch
 
     from .._api import arena, is_released, keep, own
@@ -87,7 +87,7 @@ def _self_test() -> dict[str, Any]:
         with arena() as block:
             output = model(inputs)
             copy = keep(output.detach().clone())
-    is_on = _loading.setting() != "off"
+    is_on = checks.setting() != "off"
     checks = {
         "the result is unchanged": torch.equal(copy, expected),
         "a local is released": is_released(output) == is_on,

@@ -9,8 +9,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from .. import _host, _loading
 from .._api import arena
+from .._callbacks import host
+from .._loader import checks
 from .._report.model import Group, Report, Suppressions
 from . import program
 
@@ -34,7 +35,7 @@ class Watch:
         self._arena._set_purpose("observe", options.stacks)
 
     def start(self) -> None:
-        _host.presenter.take_census = self._take_census
+        host.presenter.take_census = self._take_census
         self._arena.__enter__()
 
     def _take_census(self) -> None:
@@ -45,7 +46,7 @@ class Watch:
                 self._earlier[found["born"]] = found
 
     def finish(self) -> Report:
-        _host.presenter.take_census = lambda: None
+        host.presenter.take_census = lambda: None
         gc.collect()
         findings, births = self._arena._census(self._namespace)
         groups = []
@@ -97,7 +98,7 @@ def main(options: argparse.Namespace) -> int | str | None:
     try:
         if not arguments:
             raise ValueError("name a script, or a module with -m")
-        if _loading.setting() == "off":
+        if checks.setting() == "off":
             raise ValueError("TORCHARENA=off is set, so nothing can be watched")
         paths = _output_path(options.json), _output_path(options.html)
         code, module = program.load(arguments, options.module is not None)

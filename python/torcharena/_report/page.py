@@ -6,8 +6,8 @@ import html
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from .._extension import native
 from .._lines import Line, rank_prefix
+from .._loader.extension import native
 from .text import WAYS, summary
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from .._extension import native
 from .._lines import line_table, rank_prefix
+from .._loader.extension import native
 
 if TYPE_CHECKING:
     from .model import Group, Report

@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.core.magic import no_var_expand
 
-from ._api import arena, keep
+from .._api import arena, keep
 
 # These stand in the user's namespace while the cell runs.
 _ARENA, _SHOW = "_torcharena_cell", "_torcharena_show"

@@ -2,11 +2,11 @@
 
 import sys
 
-from . import _loading
+from . import checks
 
-_loading.check()
+checks.check()
 try:
-    from . import _native as native
+    from .. import _native as native
 except ImportError as error:
     raise ImportError(
         f"torcharena's extension does not load: {error}. "

@@ -4,10 +4,10 @@ import gc
 from collections.abc import Iterable
 from typing import Any
 
-from ._arena import Block
-from ._errors import LeakError, LeakWarning
-from ._lines import Line, RawLine, warn_at
-from ._report.model import Group, Report, Suppressions
+from .._errors import LeakError, LeakWarning
+from .._lines import Line, RawLine, warn_at
+from .._report.model import Group, Report, Suppressions
+from .blocks import Block
 
 
 class leak_check(Block):

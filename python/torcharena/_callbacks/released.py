@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ._errors import ReleasedError
-from ._extension import native
-from ._lines import RawLine, line_table
+from .._errors import ReleasedError
+from .._lines import RawLine, line_table
+from .._loader.extension import native
 
 _READABLE = frozenset(
     f"__{name}__"

@@ -3,7 +3,7 @@
 from types import FrameType
 from typing import Any
 
-from ._api import arena
+from .._api import arena
 
 
 class Steps:

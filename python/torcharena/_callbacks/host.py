@@ -11,19 +11,23 @@ import types
 
 import torch
 
-from . import _dry_run, _handles, _leak_check, _lines, _loading, _released
-from ._extension import native
+from .. import _lines
+from .._api import handles as _handles
+from .._api import leaks as _leak_check
+from .._loader import checks
+from .._loader.extension import native
+from . import dry_run, released
 
 presenter = types.SimpleNamespace(
     closed_error=_handles.closed_error,
     frame_callback=torch._C._dynamo.eval_frame.get_eval_frame_callback,
-    freed_graph_error=_released.freed_graph_error,
-    rehearse_release=_dry_run.rehearse_release,
-    released_error=_released.released_error,
+    freed_graph_error=released.freed_graph_error,
+    rehearse_release=dry_run.rehearse_release,
+    released_error=released.released_error,
     take_census=None,  # `torcharena run` sets it
     warn_leak=_leak_check.warn_leak,
     warn_once=_lines.warn_once,
-    warn_rehearsed_close=_dry_run.warn_rehearsed_close,
+    warn_rehearsed_close=dry_run.warn_rehearsed_close,
     warn_unclosed=_handles.warn_unclosed,
 )
 
@@ -33,7 +37,7 @@ def _folders(*paths: str) -> list[str]:
 
 
 def connect() -> None:
-    here, torch_folder = os.path.dirname(__file__), os.path.dirname(torch.__file__)
+    here, torch_folder = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__)
     plugin = os.path.join(os.path.dirname(here), "pytest_torcharena")
     installed = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(torch_folder)]
     generated = [
@@ -44,9 +48,9 @@ def connect() -> None:
     views = [type({}.keys()), type({}.values()), type({}.items())]
     native.connect(
         types.SimpleNamespace(
-            enabled=_loading.setting() != "off",
+            enabled=checks.setting() != "off",
             tensor=torch.Tensor,
-            released_tensor=_released.ReleasedTensor,
+            released_tensor=released.ReleasedTensor,
             module=torch.nn.Module,
             optimizer=torch.optim.Optimizer,
             stateful=[

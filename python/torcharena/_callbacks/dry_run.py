@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._extension import native
-from ._lines import RawLine, line_table, warn_once
-from ._released import Epitaph
+from .._lines import RawLine, line_table, warn_once
+from .._loader.extension import native
+from .released import Epitaph
 
 _marks = WeakIdKeyDictionary()
 

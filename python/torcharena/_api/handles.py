@@ -5,9 +5,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
-from ._errors import ReleasedError
-from ._extension import native
-from ._lines import Line, RawLine, line_table, rank, rank_prefix, warn_at
+from .._errors import ReleasedError
+from .._lines import Line, RawLine, line_table, rank, rank_prefix, warn_at
+from .._loader.extension import native
 
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound="_Handle")

@@ -1,0 +1,25 @@
+"""Connects the extension, then gathers the public names that need it."""
+
+from .._loader import extension  # noqa: F401  # checks torch before anything else imports it
+
+# isort: split
+from .._callbacks import host
+from .blocks import arena, is_released, keep, release, stats, trim, unscoped
+from .handles import Owned, Resource, own
+from .leaks import leak_check
+
+__all__ = [
+    "Owned",
+    "Resource",
+    "arena",
+    "is_released",
+    "keep",
+    "leak_check",
+    "own",
+    "release",
+    "stats",
+    "trim",
+    "unscoped",
+]
+
+host.connect()

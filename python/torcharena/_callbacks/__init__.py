@@ -1,0 +1,1 @@
+"""What the extension calls to build errors and warnings. It never imports the public API."""

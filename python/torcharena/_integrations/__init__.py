@@ -1,0 +1,1 @@
+"""What the integrations with other libraries share. They use the public API alone."""
