@@ -88,13 +88,13 @@ def _self_test() -> dict[str, Any]:
             output = model(inputs)
             copy = keep(output.detach().clone())
     is_on = checks.setting() != "off"
-    checks = {
+    claims = {
         "the result is unchanged": torch.equal(copy, expected),
         "a local is released": is_released(output) == is_on,
         "the pool serves the arena": (block.stats.peak_bytes > 0) == is_on,
         "a closed model is released": is_released(model.weight),
     }
-    if failed := [name for name, passed in checks.items() if not passed]:
+    if failed := [name for name, passed in claims.items() if not passed]:
         raise RuntimeError(f"it is not true that {' or that '.join(failed)}")
     return {"self-test": "passed"}
 
