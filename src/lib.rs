@@ -19,6 +19,7 @@
 //!
 //! With the `interop` feature, an [`Operator`] can be called from Python on ordinary tensors.
 
+mod budget;
 mod handles;
 #[cfg(any(test, feature = "python"))]
 #[cfg_attr(not(feature = "python"), allow(dead_code))]

@@ -10,7 +10,7 @@ use tch::{CModule, COptimizer, Device};
 use super::escape::{Destination, Handles};
 use super::layer::Weights;
 use super::{Error, Layer, Result, Scope, Tensor, no_grad};
-use crate::pool::{Budget, Charge};
+use crate::budget::{Budget, Charge};
 use crate::scope::{Owner, Release, paying_with};
 use crate::sys::tensor::Native;
 

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::escape::{Destination, Handles};
 use super::scope::CurrentScope;
 use super::{Error, Result, Scope};
-use crate::pool::{Charge, Refusal};
+use crate::budget::{Charge, Refusal};
 use crate::scope::{Owner, Release};
 use crate::sys::allocator::Router;
 

@@ -6,8 +6,9 @@ use std::rc::Rc;
 
 use super::escape::{Destination, Handles};
 use super::{Result, Tensor};
-use crate::pool::{self, Budget, Refusal};
-use crate::scope::{Ledger, Region, Stats, describe_refusal, paying_with, with_current};
+use crate::budget::{Budget, Refusal};
+use crate::pool;
+use crate::scope::{Ledger, Region, Stats, paying_with, with_current};
 use crate::sys::allocator::{self, Router};
 
 /// Makes handles that live for `'scope`, and can pass them on to `'parent`.
@@ -123,6 +124,6 @@ impl Router for CurrentScope {
     }
 
     fn explain(refusal: Refusal) -> String {
-        describe_refusal(refusal, "The scope")
+        refusal.describe("The scope")
     }
 }

@@ -8,7 +8,7 @@ use tch::{Device, Kind};
 
 use super::escape::{Destination, Handles};
 use super::{Error, Result, Scope};
-use crate::pool::Charge;
+use crate::budget::Charge;
 use crate::scope::{Owner, Region, Release};
 use crate::sys::tensor::{Facts, Native};
 

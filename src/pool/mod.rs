@@ -2,7 +2,6 @@
 //!
 //! Blocks are freed singly, from any thread, and may outlive the scope that paid for them.
 
-mod account;
 mod cache;
 mod heap;
 mod slabs;
@@ -14,11 +13,9 @@ mod tests;
 use std::alloc::{self, Layout};
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
-#[cfg(feature = "python")]
-pub(crate) use account::{Account, Pass, Residue, TOTAL};
-pub(crate) use account::{Budget, Charge, OverLimit};
 use slabs::{MAX_SMALL, Slab};
 
+use crate::budget::{Budget, Charge, Refusal};
 use crate::os::valgrind;
 
 /// What libtorch's kernels assume.
@@ -35,12 +32,6 @@ static CHECKS: AtomicU8 = AtomicU8::new(0);
 
 /// Bytes in blocks that the system allocator served, because the regions could not.
 static SYSTEM_BYTES: AtomicUsize = AtomicUsize::new(0);
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Refusal {
-    OverLimit(OverLimit),
-    Exhausted { requested: usize },
-}
 
 /// Turns on the debugging aids. Call it before the first allocation.
 pub(crate) fn configure(poison: bool) {

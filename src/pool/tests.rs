@@ -4,10 +4,10 @@ use std::thread;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::account::{Pass, Residue};
 use super::slabs::{CLASSES, class_of, class_size};
 use super::spans::{PAGE, Spans};
 use super::*;
+use crate::budget::{OverLimit, Pass, Residue};
 use crate::os::memory;
 
 #[derive(Debug, Clone)]

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ptr;
 
-use crate::pool::Budget;
+use crate::budget::Budget;
 
 thread_local! {
     static CURRENT: Cell<*const Budget> = const { Cell::new(ptr::null()) };

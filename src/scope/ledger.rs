@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::pool::Budget;
+use crate::budget::Budget;
 
 /// A scope's figures at one moment. The counts are its own; the bytes include its children's.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

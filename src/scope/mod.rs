@@ -3,7 +3,6 @@
 mod current;
 mod ledger;
 mod owner;
-mod size;
 #[cfg(any(test, feature = "python"))]
 mod ticket;
 
@@ -11,8 +10,5 @@ pub(crate) use current::{paying_with, with_current};
 pub use ledger::Stats;
 pub(crate) use ledger::{Ledger, bump};
 pub(crate) use owner::{Owner, Region, Release};
-pub(crate) use size::describe_refusal;
-#[cfg(feature = "python")]
-pub(crate) use size::{Bytes, parse_size};
 #[cfg(feature = "python")]
 pub(crate) use ticket::{Home, Refused, Ticket};

@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use std::sync::Once;
 use std::{env, panic, ptr};
 
-use crate::pool::{self, Budget, Refusal};
+use crate::budget::{Budget, Refusal};
+use crate::pool;
 
 unsafe extern "C" {
     fn ta_install_allocator(

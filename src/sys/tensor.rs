@@ -4,7 +4,8 @@ use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use crate::pool::{self, Charge};
+use crate::budget::Charge;
+use crate::pool;
 
 unsafe extern "C" {
     fn ta_tensor_facts(tensor: Native<'_>, facts: *mut Facts<'_>) -> *const c_char;

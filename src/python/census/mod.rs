@@ -1,7 +1,8 @@
 //! Takes stock of live tensors: where each was born, what holds it, and what it pins.
 
-mod heap;
 mod paths;
+mod walk;
+pub(crate) mod watch;
 
 use std::rc::Rc;
 
@@ -9,21 +10,22 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashSet;
 
-use self::heap::Heap;
-pub(super) use self::heap::variables;
 use self::paths::Paths;
-use super::arena::{Arena, Purpose, Site};
-use super::births::{BIRTHS, Births, Record};
-use super::gil::{CollectorPaused, address};
-use super::handle::Handle;
-use super::host::{self, LineTuple, line_tuple};
-use super::{lanes, training};
+use self::walk::Heap;
+pub(crate) use self::walk::variables;
+use crate::budget::{Account, Charge};
 use crate::leaks::{self, Sighting, Storage, Via};
-use crate::pool::{Account, Charge};
+use crate::python::cpython::gil::{CollectorPaused, address};
+use crate::python::host::{self, LineTuple, line_tuple};
+use crate::python::owned::handle::Handle;
+use crate::python::reach::training;
+use crate::python::tracking::arena::{Arena, Purpose, Site};
+use crate::python::tracking::births::{BIRTHS, Births, Record};
+use crate::python::tracking::current;
 use crate::sys::graph::next_sequence;
 
 /// Whose tensors the census is about.
-pub(super) enum Subject<'a, 'py> {
+pub(crate) enum Subject<'a, 'py> {
     /// What earlier passes at a line left alive. Moments are passes.
     Site(&'static Site),
     /// What was born in an arena or below it. Moments are serial numbers.
@@ -32,22 +34,22 @@ pub(super) enum Subject<'a, 'py> {
 
 /// The fields of one group, for `torcharena._report`.
 #[derive(IntoPyObject)]
-pub(super) struct Finding {
-    pub(super) born: Option<LineTuple>,
+pub(crate) struct Finding {
+    pub(crate) born: Option<LineTuple>,
     pinned_born: Option<LineTuple>,
     stack: Vec<LineTuple>,
     holder: Option<String>,
     via: Option<&'static str>,
-    pub(super) count: usize,
-    pub(super) direct_bytes: usize,
+    pub(crate) count: usize,
+    pub(crate) direct_bytes: usize,
     pinned_count: usize,
-    pub(super) pinned_bytes: usize,
+    pub(crate) pinned_bytes: usize,
     is_state: bool,
-    pub(super) is_bounded: bool,
+    pub(crate) is_bounded: bool,
     /// How many distinct moments its tensors date from, and the distance from first to last.
-    pub(super) moments: usize,
-    pub(super) span: u64,
-    pub(super) bytes_per_pass: Option<usize>,
+    pub(crate) moments: usize,
+    pub(crate) span: u64,
+    pub(crate) bytes_per_pass: Option<usize>,
 }
 
 struct Census<'a, 'py> {
@@ -57,16 +59,16 @@ struct Census<'a, 'py> {
     serials_per_node: f64,
 }
 
-pub(super) fn take<'py>(py: Python<'py>, subject: &Subject<'_, 'py>) -> PyResult<Vec<Finding>> {
+pub(crate) fn take<'py>(py: Python<'py>, subject: &Subject<'_, 'py>) -> PyResult<Vec<Finding>> {
     let _paused = CollectorPaused::new(py);
     // The walk makes Python objects for tensors that had none, and those are not births.
-    let _hidden = super::classes::Hidden::enter(py)?;
+    let _hidden = crate::python::bindings::Hidden::enter(py)?;
     let (survivors, serial) = (subject.survivors(&BIRTHS.read(py)), BIRTHS.read(py).serial);
     let may_inspect = |address| {
         let births = BIRTHS.read(py);
         let arena =
             births.get(address).filter(|it| !it.is_survivor).and_then(|it| it.arena.as_ref());
-        arena.is_none_or(|it| it.lane == lanes::id() || it.options.purpose == Purpose::Observe)
+        arena.is_none_or(|it| it.lane == current::id() || it.options.purpose == Purpose::Observe)
     };
     let globals = match subject {
         Subject::Arena { globals, .. } => globals.as_ref(),

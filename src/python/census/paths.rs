@@ -4,10 +4,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrame, PyInt, PyList, PyString, PyTuple};
 use rustc_hash::FxHashMap;
 
-use super::heap::Heap;
+use super::walk::Heap;
+use crate::python::block::locals::is_container;
+use crate::python::cpython::gil::{is_a, members};
 use crate::python::cpython::{Frame, instance_dict};
-use crate::python::gil::{is_a, members};
-use crate::python::holders::is_container;
 use crate::python::host::host;
 
 /// Beyond this depth, as in a linked list, paths count as alike and their middle is left out.

@@ -9,11 +9,11 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCode, PyString, PyTuple};
 
-use super::block::Block;
 use super::bytecode::{self, Bytecode};
+use super::with_block::Block;
 use super::{Frame, Thread};
 use crate::leaks::{Line, Lines};
-use crate::python::gil::Gil;
+use crate::python::cpython::gil::Gil;
 use crate::python::host::host;
 
 const CELL: u8 = 0x40;
@@ -259,7 +259,7 @@ unsafe fn annotate(py: Python<'_>, object: *mut PyObject) -> Option<&Notes> {
 
 fn intern(string: &Bound<'_, PyAny>) -> &'static str {
     // A path that is not UTF-8 makes an exception object on the way to its lossy form.
-    let _paused = crate::python::gil::CollectorPaused::new(string.py());
+    let _paused = crate::python::cpython::gil::CollectorPaused::new(string.py());
     let text = string.cast::<PyString>().map(|string| string.to_string_lossy()).unwrap_or_default();
     LINES.write(string.py()).name(&text)
 }

@@ -1,0 +1,77 @@
+//! Reads arguments, with errors that name them.
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyString};
+
+use crate::budget::parse_size;
+use crate::python::tracking::arena::Policy;
+
+/// An argument that was given, even as `None`.
+pub(super) struct Given<'py>(pub(super) Option<Bound<'py, PyAny>>);
+
+impl<'py> FromPyObject<'_, 'py> for Given<'py> {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(Self(Some(object.to_owned())))
+    }
+}
+
+pub(super) fn wrong_type(name: &str, expected: &str, value: &Bound<'_, PyAny>) -> PyErr {
+    let kind = value.get_type().name().map(|name| name.to_string()).unwrap_or_default();
+    PyTypeError::new_err(format!("{name} must be {expected}, not {kind}"))
+}
+
+pub(super) fn name(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    match value.cast::<PyString>() {
+        Ok(text) => Ok(text.to_string_lossy().into_owned()),
+        Err(_) if value.is_callable() => Err(PyTypeError::new_err(
+            "name must be a string. To decorate a function, write @arena() with the parentheses.",
+        )),
+        Err(_) => Err(wrong_type("name", "a string or None", value)),
+    }
+}
+
+pub(super) fn flag(name: &str, Given(value): Given) -> PyResult<bool> {
+    let Some(value) = value else { return Ok(false) };
+    value
+        .cast::<PyBool>()
+        .map(|flag| flag.is_true())
+        .map_err(|_| wrong_type(name, "True or False", &value))
+}
+
+pub(super) fn policy(Given(value): Given) -> PyResult<Policy> {
+    const CHOICES: &str = "'locals', 'all' or 'none'";
+    let Some(value) = value else { return Ok(Policy::Locals) };
+    let text = value.cast::<PyString>().map_err(|_| wrong_type("release", CHOICES, &value))?;
+    match &*text.to_string_lossy() {
+        "locals" => Ok(Policy::Locals),
+        "all" => Ok(Policy::All),
+        "none" => Ok(Policy::None),
+        _ => {
+            Err(PyValueError::new_err(format!("release must be {CHOICES}, not {}", value.repr()?)))
+        }
+    }
+}
+
+pub(super) fn limit(value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let bytes = if let Ok(text) = value.cast::<PyString>() {
+        parse_size(&text.to_string_lossy())
+    } else if let Ok(number) = value.cast::<PyFloat>().map(|number| number.value()) {
+        // 2e9 is a way to write a whole number. 0.5 may have been meant as a share of memory.
+        let is_whole = number.fract() == 0.0 && (0.0..usize::MAX as f64).contains(&number);
+        is_whole.then_some(number as usize).ok_or("it is not a whole number of bytes above zero")
+    } else if value.is_instance_of::<PyBool>() || !value.hasattr("__index__")? {
+        return Err(wrong_type("limit", "a number of bytes, or text such as '512MiB'", value));
+    } else {
+        value.extract().map_err(|_| "it is negative or too large")
+    };
+    match bytes {
+        Ok(0) => Err("zero allows nothing; for no limit, pass None"),
+        other => other,
+    }
+    .or_else(|reason| {
+        Err(PyValueError::new_err(format!("limit={} is not a size: {reason}", value.repr()?)))
+    })
+}

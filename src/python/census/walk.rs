@@ -1,0 +1,217 @@
+//! Walks the heap breadth first, so that each object is reached by its shortest path.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+use rustc_hash::FxHashSet;
+
+use crate::leaks::Via;
+use crate::python::cpython::gil::{address, can_refer, each_referent, is_a};
+use crate::python::cpython::{Origin, Thread};
+use crate::python::host::{self, host};
+use crate::python::reach::saved::Graphs;
+use crate::sys::python::to_python;
+
+pub(crate) struct Variable<'py> {
+    pub(crate) object: Bound<'py, PyAny>,
+    name: String,
+    is_users: bool,
+}
+
+/// The variables of every running function, and the globals of the user's.
+pub(crate) fn variables(py: Python<'_>) -> Vec<Variable<'_>> {
+    let threads = [Thread::attached(py)].into_iter().chain(Thread::others(py));
+    let (mut found, mut namespaces) = (Vec::new(), Vec::<Bound<PyDict>>::new());
+    for frame in threads.flat_map(Thread::frames) {
+        let Some(code) = frame.code(py) else { continue };
+        let is_users = code.origin() == Origin::User;
+        for index in 0..code.slots() {
+            let Some(slot) = frame.variable(py, index) else { continue };
+            let mut add = |object: &Bound<'_, PyAny>| {
+                let (object, name) =
+                    (object.clone().unbind().into_bound(py), code.slot_name(index).into());
+                found.push(Variable { object, name, is_users });
+            };
+            if code.is_cell(index) { each_referent(&slot.object, add) } else { add(&slot.object) }
+        }
+        let own = [frame.names(py).filter(|_| !code.is_function()), frame.globals(py)];
+        namespaces.extend(own.into_iter().flatten().filter(|_| is_users).map(|it| it.to_owned()));
+    }
+    let mut seen = FxHashSet::default();
+    for namespace in namespaces.iter().filter(|namespace| seen.insert(address(namespace))) {
+        found.extend(named(namespace, true));
+    }
+    found
+}
+
+fn named<'py>(namespace: &Bound<'py, PyDict>, is_users: bool) -> Vec<Variable<'py>> {
+    let variable = |(name, object): (Bound<'py, PyAny>, _)| {
+        let name = name.cast_exact::<PyString>().ok()?.to_string_lossy().into_owned();
+        Some(Variable { object, name, is_users })
+    };
+    namespace.iter().filter_map(variable).collect()
+}
+
+fn globals_of_users_modules<'py>(modules: &Bound<'py, PyDict>) -> Vec<Variable<'py>> {
+    let globals = |module: Variable<'py>| {
+        let names = module.object.cast::<PyModule>().ok()?.dict();
+        let file = names.get_item("__file__").ok()??.cast_into_exact::<PyString>().ok()?;
+        let is_users = Origin::of(names.py(), &file.to_string_lossy()) == Origin::User;
+        let globals = is_users.then(|| named(&names, true))?.into_iter();
+        let qualified = move |it: Variable<'py>| Variable {
+            name: format!("{}.{}", module.name, it.name),
+            ..it
+        };
+        Some(globals.filter(|it| !it.object.is_instance_of::<PyModule>()).map(qualified))
+    };
+    named(modules, false).into_iter().filter_map(globals).flatten().collect()
+}
+
+pub(super) struct Node<'py> {
+    pub(super) object: Bound<'py, PyAny>,
+    /// A root is its own parent.
+    pub(super) parent: usize,
+    /// The last object on the path that Python code can refer to by itself.
+    pub(super) anchor: usize,
+    pub(super) via: Option<Via>,
+    /// The sequence number of the autograd node that it is, or that saved it.
+    pub(super) sequence: Option<u64>,
+    is_graph_node: bool,
+}
+
+pub(super) struct Heap<'py> {
+    py: Python<'py>,
+    pub(super) nodes: Vec<Node<'py>>,
+    /// By node. A root without a name is held by native code.
+    pub(super) root_names: rustc_hash::FxHashMap<usize, String>,
+    seen: FxHashSet<usize>,
+    /// How many nodes have had their Python references followed, and their native ones.
+    followed: usize,
+    followed_natively: usize,
+    /// `numpy.ndarray` and its `base` descriptor.
+    array: Option<(Py<PyAny>, Bound<'py, PyAny>)>,
+    graphs: Graphs<'py>,
+}
+
+impl<'py> Heap<'py> {
+    /// `may_inspect` says whether a tensor's graph can be read without racing another thread.
+    pub(super) fn walk(
+        py: Python<'py>,
+        globals: Option<&Bound<'py, PyDict>>,
+        may_inspect: &impl Fn(usize) -> bool,
+    ) -> PyResult<Self> {
+        let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
+        let array = modules.get_item("numpy")?.and_then(|numpy| numpy.getattr("ndarray").ok());
+        let array =
+            array.and_then(|class| Some((class.clone().unbind(), class.getattr("base").ok()?)));
+        let (nodes, root_names, seen) = Default::default();
+        let graphs = Graphs::new(py)?;
+        let mut heap =
+            Self { py, nodes, root_names, seen, followed: 0, followed_natively: 0, array, graphs };
+
+        let mut roots = variables(py);
+        roots.extend(globals.map(|globals| named(globals, true)).unwrap_or_default());
+        // A path through a module leads everywhere, so those are tried only after the user's names.
+        let is_module = |it: &Variable| it.object.is_instance_of::<PyModule>();
+        let (users, others): (Vec<_>, Vec<_>) =
+            roots.into_iter().partition(|it| it.is_users && !is_module(it));
+        for variables in [users, globals_of_users_modules(&modules), named(&modules, false), others]
+        {
+            for Variable { object, name, .. } in variables {
+                if heap.add_root(&object) {
+                    heap.root_names.insert(heap.nodes.len() - 1, name);
+                }
+            }
+            heap.follow_python_references();
+        }
+        heap.follow_native_references(may_inspect);
+        Ok(heap)
+    }
+
+    /// Says whether the object is new to the walk.
+    pub(super) fn add_root(&mut self, object: &Bound<'py, PyAny>) -> bool {
+        self.add(object, self.nodes.len(), None)
+    }
+
+    /// What Python code refers to directly is always found first.
+    pub(super) fn follow_native_references(&mut self, may_inspect: &impl Fn(usize) -> bool) {
+        loop {
+            self.follow_python_references();
+            let index = self.followed_natively;
+            let Some(node) = self.nodes.get(index) else { return };
+            self.followed_natively += 1;
+            if node.is_graph_node {
+                let object = node.object.clone();
+                for saved in self.graphs.saved_by(&object) {
+                    self.add(&saved, index, Some(Via::Graph));
+                }
+                for next in self.graphs.next_nodes(&object) {
+                    self.add_graph_node(&next, index);
+                }
+            } else if is_a(&node.object, &host(self.py).tensor)
+                && may_inspect(address(&node.object))
+            {
+                self.follow_tensor(index, &node.object.clone());
+            } else if let Some(base) = self.array_base(&node.object) {
+                self.add(&base, index, Some(Via::NumPy));
+            }
+        }
+    }
+
+    fn follow_tensor(&mut self, index: usize, object: &Bound<'py, PyAny>) {
+        let Some(facts) = host::native(object).map(|tensor| tensor.facts()) else { return };
+        for (related, via) in [(facts.base, Via::View), (facts.grad, Via::Grad)] {
+            if let Some(related) = related.and_then(|it| to_python(self.py, it).ok()) {
+                self.add(&related, index, Some(via));
+            }
+        }
+        if let Some(node) = self.graphs.node_of(object) {
+            self.add_graph_node(&node, index);
+        }
+    }
+
+    fn follow_python_references(&mut self) {
+        while let Some(node) = self.nodes.get(self.followed) {
+            let (object, parent) = (node.object.clone(), self.followed);
+            each_referent(&object, |referent| _ = self.add(referent, parent, None));
+            self.followed += 1;
+        }
+    }
+
+    fn array_base(&self, object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+        let (_, base) = self.array.as_ref().filter(|(class, _)| is_a(object, class))?;
+        base.call_method1(pyo3::intern!(self.py, "__get__"), (object,)).ok()
+    }
+
+    /// A node that Python code has a name for was seen as a plain object, so it is keyed apart.
+    fn add_graph_node(&mut self, node: &Bound<'py, PyAny>, parent: usize) {
+        if self.seen.insert(address(node) + 1) {
+            self.seen.insert(address(node));
+            let sequence = node
+                .call_method0(pyo3::intern!(self.py, "_sequence_nr"))
+                .and_then(|it| it.extract());
+            let (object, anchor, via) = (node.clone(), self.nodes[parent].anchor, Some(Via::Graph));
+            let sequence = sequence.ok().filter(|&number| number != u64::MAX);
+            self.nodes.push(Node { object, parent, anchor, via, sequence, is_graph_node: true });
+        }
+    }
+
+    fn add(&mut self, object: &Bound<'py, PyAny>, parent: usize, via: Option<Via>) -> bool {
+        let is_array = || self.array.as_ref().is_some_and(|(class, _)| is_a(object, class));
+        if !(can_refer(object) || is_array()) || !self.seen.insert(address(object)) {
+            return false;
+        }
+        let above = self.nodes.get(parent);
+        let (via, sequence) =
+            (via.max(above.and_then(|it| it.via)), above.and_then(|it| it.sequence));
+        let anchor = above.filter(|_| via.is_some()).map_or(self.nodes.len(), |it| it.anchor);
+        self.nodes.push(Node {
+            object: object.clone(),
+            parent,
+            anchor,
+            via,
+            sequence,
+            is_graph_node: false,
+        });
+        true
+    }
+}

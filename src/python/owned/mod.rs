@@ -1,0 +1,3 @@
+pub(crate) mod handle;
+pub(crate) mod payload;
+pub(crate) mod threads;

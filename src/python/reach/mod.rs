@@ -1,0 +1,3 @@
+pub(crate) mod saved;
+pub(crate) mod search;
+pub(crate) mod training;

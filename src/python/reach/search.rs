@@ -1,0 +1,115 @@
+//! Finds the tensors and handles in what the user passes. It runs none of the user's code.
+
+use pyo3::ffi;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+use rustc_hash::FxHashSet;
+
+use crate::python::block::locals::is_container;
+use crate::python::cpython::gil::{
+    CollectorPaused, address, can_refer, each_referent, has_flag, is_a,
+};
+use crate::python::cpython::instance_dict;
+use crate::python::host::{self, host};
+use crate::python::owned::handle::Handle;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reach {
+    /// For sparing: also the bases of views, the attributes of tensors, and all gradients.
+    Generous,
+    /// For releasing: not an optimizer's parameters, nor a module that another only refers to.
+    Strict,
+}
+
+#[derive(Default)]
+pub(crate) struct Found<'py> {
+    pub(crate) tensors: Vec<Bound<'py, PyAny>>,
+    pub(crate) handles: Vec<Bound<'py, Handle>>,
+}
+
+impl<'py> Found<'py> {
+    pub(crate) fn objects(&self) -> impl Iterator<Item = &Bound<'py, PyAny>> {
+        self.tensors.iter().chain(self.handles.iter().map(Bound::as_any))
+    }
+}
+
+pub(crate) fn search<'py>(root: &Bound<'py, PyAny>, reach: Reach) -> Found<'py> {
+    search_all(root.py(), [root.clone()], reach)
+}
+
+pub(crate) fn search_all<'py>(
+    py: Python<'py>,
+    roots: impl IntoIterator<Item = Bound<'py, PyAny>>,
+    reach: Reach,
+) -> Found<'py> {
+    let _paused = CollectorPaused::new(py);
+    let host = host(py);
+    let (mut found, mut seen) = (Found::default(), FxHashSet::default());
+    // The flag says that the object was reached through a module's attributes.
+    let mut work: Vec<_> = roots.into_iter().map(|root| (root, false)).collect();
+    let is_strict = reach == Reach::Strict;
+    while let Some((object, in_module)) = work.pop() {
+        let is_module = is_a(&object, &host.module);
+        if (is_module && in_module && is_strict) || !seen.insert((address(&object), in_module)) {
+            continue;
+        }
+        let mut enter = |object: &Bound<'py, PyAny>, in_module| {
+            each_referent(object, |item| {
+                if can_refer(item) && !item.is_instance_of::<PyType>() {
+                    work.push((item.clone(), in_module && is_strict));
+                }
+            });
+        };
+        if let Some(tensor) = host::native(&object) {
+            let facts = tensor.facts();
+            if !is_strict {
+                enter(&object, false);
+            }
+            let grad = facts.grad.filter(|_| in_module || !is_strict);
+            let related = grad.into_iter().chain(facts.base.filter(|_| !is_strict));
+            work.extend(related.filter_map(|it| Some((host::existing_object(py, it)?, false))));
+            if !seen.contains(&(address(&object), !in_module)) {
+                found.tensors.push(object);
+            }
+        } else if let Ok(handle) = object.cast::<Handle>() {
+            found.handles.push(handle.clone());
+        } else if is_strict && is_a(&object, &host.optimizer) {
+            let state = attribute_dict(&object, "state");
+            work.extend(state.iter().flat_map(|state| state.values()).map(|it| (it, false)));
+        } else if is_module {
+            enter(&object, true);
+            work.extend(attribute_dict(&object, "_modules").map(|it| (it.into_any(), false)));
+        } else if is_searchable(&object)
+            || host.stateful.iter().any(|it| !is_strict && is_a(&object, it))
+        {
+            enter(&object, in_module);
+        }
+    }
+    found
+}
+
+pub(crate) fn attribute_dict<'py>(
+    object: &Bound<'py, PyAny>,
+    name: &str,
+) -> Option<Bound<'py, PyDict>> {
+    instance_dict(object)?.get_item(name).ok()??.cast_into().ok()
+}
+
+fn is_searchable(object: &Bound<'_, PyAny>) -> bool {
+    // Set on whatever derives from `Sequence` or `Mapping`, or is registered as one.
+    const SEQUENCE_OR_MAPPING: std::ffi::c_ulong = 1 << 5 | 1 << 6;
+    let py = object.py();
+    let is_dataclass = || {
+        let marker = intern!(py, "__dataclass_fields__");
+        let declares = |class: Bound<'_, PyAny>| {
+            has_flag(&class, ffi::Py_TPFLAGS_TYPE_SUBCLASS)
+                && instance_dict(&class).is_some_and(|it| it.contains(marker).unwrap_or(false))
+        };
+        object.get_type().mro().into_iter().any(declares)
+    };
+    is_container(object)
+        || has_flag(object, SEQUENCE_OR_MAPPING)
+        || host(py).other_containers.iter().any(|class| is_a(object, class))
+        || is_dataclass()
+}

@@ -1,0 +1,259 @@
+//! The table of what arenas have made. It holds its objects weakly: each leaves as it dies.
+
+use std::rc::Rc;
+
+use pyo3::prelude::*;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::leaks::Line;
+use crate::python::cpython;
+use crate::python::cpython::gil::{self, Gil};
+use crate::python::tracking::arena::{Arena, Policy, Purpose, Recorder, Site};
+use crate::python::tracking::current;
+use crate::scope::bump;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Birth {
+    pub(crate) line: &'static Line,
+    pub(crate) site: &'static Site,
+    pub(crate) pass: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Record {
+    pub(crate) serial: u64,
+    /// `None` for what an arena adopted but did not make.
+    pub(crate) birth: Option<Birth>,
+    pub(crate) stack: Option<Box<[&'static Line]>>,
+    /// The arena that it belongs to now, and its place among that arena's members.
+    pub(crate) arena: Option<Rc<Arena>>,
+    position: u32,
+    pub(crate) is_handle: bool,
+    pub(crate) is_adopted: bool,
+    pub(crate) is_kept: bool,
+    /// It has outlived the arena of its birth, and counts in that site's survivors.
+    pub(crate) is_survivor: bool,
+    foreign_bytes: usize,
+}
+
+pub(crate) struct Births {
+    records: FxHashMap<usize, Record>,
+    pub(crate) serial: u64,
+    handles: usize,
+}
+
+pub(crate) static BIRTHS: Gil<Births> =
+    Gil::new(Births { records: FxHashMap::with_hasher(FxBuildHasher), serial: 0, handles: 0 });
+
+/// Enters a new object in the current arena, if there is one. Makes no Python object.
+/// Says whether an observer is due to take a census.
+///
+/// # Safety
+/// [`Births::remove`] must be called for `address` before the object is freed.
+#[inline]
+pub(crate) unsafe fn record(py: Python<'_>, address: usize, is_handle: bool) -> bool {
+    let Some(arena) = current::current(py) else { return false };
+    let line = cpython::user_line(py, Some(arena.site.line.file));
+    let birth = Some(Birth { line, site: arena.site, pass: arena.pass });
+    let recorder = arena.recorder.as_deref();
+    let stack = recorder.filter(|recorder| recorder.stacks).map(|_| cpython::user_stack(py));
+    bump(&arena.ledger.born);
+    let mut births = BIRTHS.write(py);
+    let census_is_due = recorder.is_some_and(|recorder| sample(recorder, births.records.len()));
+    births.handles += usize::from(is_handle);
+    births.insert(address, arena, Record { birth, stack, is_handle, ..Record::default() });
+    census_is_due
+}
+
+#[cold]
+fn sample(recorder: &Recorder, tensors: usize) -> bool {
+    let bytes = recorder.budget.meter.live();
+    recorder.timeline.borrow_mut().record(bytes);
+    // Geometric steps: a run that grows for ever takes only a logarithm of censuses.
+    let (next_tensors, next_bytes) = recorder.next_census.get();
+    let is_due = tensors >= next_tensors || bytes >= next_bytes;
+    if is_due {
+        recorder.next_census.set((tensors + tensors / 2 + 64, bytes + bytes / 2 + (16 << 20)));
+    }
+    is_due && next_tensors > 0
+}
+
+impl Births {
+    #[inline]
+    pub(crate) fn get(&self, address: usize) -> Option<&Record> {
+        self.records.get(&address)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (usize, &Record)> {
+        self.records.iter().map(|(address, record)| (*address, record))
+    }
+
+    pub(crate) fn live_tensors(&self) -> usize {
+        self.records.len() - self.handles
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.records.shrink_to_fit();
+    }
+
+    /// A strong reference to a recorded object, unless it is already dying.
+    pub(crate) fn object<'py>(&self, py: Python<'py>, address: usize) -> Option<Bound<'py, PyAny>> {
+        // SAFETY: a record is removed before its object is freed.
+        self.get(address).and_then(|_| unsafe { gil::revive(py, address) })
+    }
+
+    /// Addresses and serials, newest first.
+    pub(crate) fn members_of(&self, arena: &Arena) -> Vec<(usize, u64)> {
+        let with_serial = |&address: &usize| Some((address, self.get(address)?.serial));
+        let mut members: Vec<_> = arena.members.borrow().iter().filter_map(with_serial).collect();
+        members.sort_unstable_by_key(|&(_, serial)| std::cmp::Reverse(serial));
+        members
+    }
+
+    /// The object with this address and serial, if it is still alive. Addresses are reused.
+    pub(crate) fn find<'py>(
+        &self,
+        py: Python<'py>,
+        (address, serial): (usize, u64),
+    ) -> Option<(Bound<'py, PyAny>, &Record)> {
+        let record = self.get(address).filter(|record| record.serial == serial)?;
+        Some((self.object(py, address)?, record))
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, address: usize) -> Option<Record> {
+        if self.records.is_empty() {
+            return None;
+        }
+        let mut record = self.records.remove(&address)?;
+        self.handles -= usize::from(record.is_handle);
+        record.stop_surviving();
+        if let Some(arena) = &record.arena {
+            self.unlist(arena, record.position);
+        }
+        Some(record)
+    }
+
+    /// Removes the record of an object that is being released, and counts that.
+    pub(crate) fn release(&mut self, address: usize) -> Option<Birth> {
+        let record = self.remove(address)?;
+        record.arena.inspect(|arena| bump(&arena.ledger.released));
+        record.birth
+    }
+
+    pub(crate) fn keep(&mut self, address: usize) {
+        let left = self.relocate(address, None, |record| {
+            record.is_kept = true;
+            record.stop_surviving();
+        });
+        if let Some(arena) = left {
+            bump(&arena.ledger.kept);
+            self.note_handed_on(&arena, address);
+        }
+    }
+
+    /// Moves an object of `arena`, or of an arena inside it, to the one around `arena`.
+    pub(crate) fn escape(&mut self, arena: &Rc<Arena>, address: usize, how: Escape) {
+        let holder = self.get(address).and_then(|record| record.arena.clone());
+        let Some(holder) = holder.filter(|it| it.lineage().any(|it| Rc::ptr_eq(it, arena))) else {
+            return;
+        };
+        self.relocate(address, arena.heir(), |record| {
+            if let Some(Birth { site, .. }) = record.birth.filter(|_| !record.is_survivor) {
+                (record.is_survivor, record.foreign_bytes) = (true, how.foreign_bytes);
+                site.survivors.set(site.survivors.get() + 1);
+                site.foreign_bytes.set(site.foreign_bytes.get() + how.foreign_bytes);
+            }
+        });
+        bump(&arena.ledger.escaped);
+        if how.on_purpose {
+            self.note_handed_on(&holder, address);
+        }
+    }
+
+    /// # Safety
+    /// As for [`record`].
+    pub(crate) unsafe fn adopt(&mut self, arena: &Rc<Arena>, address: usize, is_handle: bool) {
+        arena.has_adopted.set(true);
+        if self.get(address).is_none() {
+            self.handles += usize::from(is_handle);
+            self.insert(address, arena.clone(), Record { is_handle, ..Record::default() });
+        }
+        self.relocate(address, Some(arena), |record| {
+            (record.is_adopted, record.is_kept) = (true, false);
+        });
+    }
+
+    #[inline]
+    fn insert(&mut self, address: usize, arena: Rc<Arena>, mut record: Record) {
+        self.serial += 1;
+        (record.serial, record.position) = (self.serial, list(&arena, address));
+        record.arena = Some(arena);
+        self.records.insert(address, record);
+    }
+
+    /// Returns the arena that the object has left.
+    fn relocate(
+        &mut self,
+        address: usize,
+        to: Option<&Rc<Arena>>,
+        change: impl FnOnce(&mut Record),
+    ) -> Option<Rc<Arena>> {
+        let record = self.records.get_mut(&address)?;
+        let (left, position) = (record.arena.take(), record.position);
+        left.as_ref().inspect(|arena| self.unlist(arena, position));
+        let record = self.records.get_mut(&address)?;
+        record.position = to.map_or(0, |arena| list(arena, address));
+        (record.arena, record.is_adopted) = (to.cloned(), false);
+        change(record);
+        left
+    }
+
+    #[inline]
+    fn unlist(&mut self, arena: &Arena, position: u32) {
+        let mut members = arena.members.borrow_mut();
+        members.swap_remove(position as usize);
+        if let Some(moved) = members.get(position as usize).and_then(|it| self.records.get_mut(it))
+        {
+            moved.position = position;
+        }
+    }
+
+    fn note_handed_on(&self, from: &Rc<Arena>, address: usize) {
+        let Some(record) = self.get(address) else { return };
+        for arena in from.lineage().filter(|arena| arena.is_open()) {
+            if arena.options.policy == Policy::All || arena.options.purpose == Purpose::Check {
+                arena.handed_on.borrow_mut().push((address, record.serial));
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Escape {
+    pub(crate) on_purpose: bool,
+    /// Memory that it alone holds outside the pool, as on a GPU.
+    pub(crate) foreign_bytes: usize,
+}
+
+impl Record {
+    #[inline]
+    fn stop_surviving(&mut self) {
+        if let Some(Birth { site, .. }) = self.birth.filter(|_| self.is_survivor) {
+            site.survivors.set(site.survivors.get() - 1);
+            site.foreign_bytes.set(site.foreign_bytes.get() - self.foreign_bytes);
+            self.is_survivor = false;
+        }
+    }
+
+    pub(crate) fn belongs_to(&self, arena: &Rc<Arena>) -> bool {
+        self.arena.as_ref().is_some_and(|own| Rc::ptr_eq(own, arena))
+    }
+}
+
+#[inline]
+fn list(arena: &Arena, address: usize) -> u32 {
+    let mut members = arena.members.borrow_mut();
+    members.push(address);
+    members.len() as u32 - 1
+}
