@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VIRTUAL_ENV)/bin
 PY := $(BIN)/python
 DATA := target/example-data
-SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src -type f)
+SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src extension -type f)
 EXAMPLE_SOURCES := $(wildcard examples/sparse_solve/*.toml examples/sparse_solve/src/*)
 
 .PHONY: setup demo test test-rust test-python test-slow test-pythons test-install lint \
@@ -44,6 +44,7 @@ demo: setup
 test: test-rust test-python
 
 test-rust: $(VENV)/.dependencies
+	cargo test --locked --package torcharena-extension
 	cargo test --locked
 	cargo test --locked --release
 	cargo test --locked --package compile_fail

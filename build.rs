@@ -9,43 +9,26 @@ fn main() {
     // torch-sys names no library when it is built for documentation alone.
     let Some(lib) = env::var_os("DEP_TCH_LIBTORCH_LIB").map(PathBuf::from) else { return };
     let include = lib.with_file_name("include");
-    let has_feature = |name: &str| env::var_os(format!("CARGO_FEATURE_{name}")).is_some();
+    let has_interop = env::var_os("CARGO_FEATURE_INTEROP").is_some();
 
     let mut shim = cc::Build::new();
     shim.cpp(true).std("c++20").debug(false).flag("-fvisibility=hidden");
     system_include(&mut shim, &include);
     system_include(&mut shim, &include.join("torch/csrc/api/include"));
     let mut sources = vec!["allocator", "tensor", "operator"];
-    if has_feature("INTEROP") {
-        let python_include = python_include();
-        system_include(&mut shim, &python_include);
+    if has_interop {
+        system_include(&mut shim, &python_include());
         sources.push("interop");
-        if has_feature("PYTHON") {
-            sources.extend(["tombstone", "graph"]);
-            compile_frame_reader(&python_include);
-        }
     }
     shim.files(sources.iter().map(|name| format!("src/sys/shim/{name}.cpp")));
     shim.compile("torcharena_shim");
 
-    if has_feature("INTEROP") {
+    if has_interop {
         println!("cargo:rustc-link-lib=torch_python");
     }
-    // The wheel finds libtorch already loaded, and must not carry a path of the build machine.
-    if !has_feature("PYTHON") {
-        println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
-    }
+    println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
     // Dependents read this as DEP_TORCHARENA_LIBTORCH_LIB.
     println!("cargo:libtorch_lib={}", lib.display());
-}
-
-fn compile_frame_reader(python_include: &Path) {
-    let source = "src/python/cpython/frames.c";
-    println!("cargo:rerun-if-changed={source}");
-    let mut reader = cc::Build::new();
-    system_include(&mut reader, python_include);
-    reader.file(source).define("NDEBUG", None).flag("-fvisibility=hidden");
-    reader.compile("torcharena_frames");
 }
 
 /// Warnings in other projects' headers are not ours to act on.

@@ -21,13 +21,8 @@
 
 mod budget;
 mod handles;
-#[cfg(any(test, feature = "python"))]
-#[cfg_attr(not(feature = "python"), allow(dead_code))]
-mod leaks;
 mod os;
 mod pool;
-#[cfg(feature = "python")]
-mod python;
 mod scope;
 mod sys;
 

@@ -19,7 +19,7 @@ pub(crate) struct Meter {
 
 /// Everything that was charged, including what has since left its account.
 /// Only Python reports it, so Rust programs are spared the one counter that all threads share.
-#[cfg(feature = "python")]
+#[cfg(extension)]
 pub(crate) static TOTAL: Meter = Meter::new();
 
 impl Meter {
@@ -60,7 +60,7 @@ pub(crate) struct Residue {
 #[derive(Clone, Copy)]
 pub(crate) struct Pass {
     pub(crate) residue: &'static Residue,
-    #[cfg_attr(not(feature = "python"), expect(dead_code))]
+    #[cfg_attr(not(extension), expect(dead_code))]
     pub(crate) number: u64,
 }
 
@@ -81,7 +81,7 @@ impl Account {
         iter::successors(Some(self), |account| account.parent.as_deref())
     }
 
-    #[cfg(test)]
+    #[cfg(all(test, extension))]
     pub(crate) fn own_bytes(&self) -> usize {
         self.own_bytes.load(Relaxed) & !CLOSED
     }
@@ -168,7 +168,7 @@ impl Charge {
     /// Checks no limit: see [`Account::admit`].
     #[inline]
     pub(crate) fn new(budget: Option<&Budget>, bytes: usize) -> Self {
-        #[cfg(feature = "python")]
+        #[cfg(extension)]
         TOTAL.add(bytes);
         let Some(Budget(account)) = budget else { return Self { bytes, account: None } };
         account.lineage().for_each(|account| account.meter.add(bytes));
@@ -184,12 +184,12 @@ impl Charge {
         Self { bytes, account: NonNull::new(Arc::as_ptr(account).cast_mut()) }
     }
 
-    #[cfg(feature = "python")]
+    #[cfg(extension)]
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    #[cfg(any(test, feature = "python"))]
+    #[cfg(extension)]
     pub(crate) fn account(&self) -> Option<&Account> {
         // SAFETY: this charge keeps the account alive.
         self.account.map(|account| unsafe { account.as_ref() })
@@ -223,7 +223,7 @@ impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
         self.leave_account();
-        #[cfg(feature = "python")]
+        #[cfg(extension)]
         TOTAL.subtract(self.bytes);
     }
 }

@@ -6,11 +6,9 @@ mod account;
 mod refusal;
 mod size;
 
-#[cfg(feature = "python")]
-pub(crate) use account::{Account, TOTAL};
+#[cfg(extension)]
+pub(crate) use account::{Account, Pass, Residue, TOTAL};
 pub(crate) use account::{Budget, Charge};
-#[cfg(any(test, feature = "python"))]
-pub(crate) use account::{Pass, Residue};
 pub(crate) use refusal::{OverLimit, Refusal};
-#[cfg(feature = "python")]
+#[cfg(extension)]
 pub(crate) use size::{Bytes, parse_size};

@@ -17,7 +17,7 @@ impl fmt::Display for Bytes {
 }
 
 /// `GiB` and `Gi` are powers of 1024 and `GB` of 1000. A bare `G` is 1024, as in Docker and systemd.
-#[cfg(any(test, feature = "python"))]
+#[cfg(extension)]
 pub(crate) fn parse_size(text: &str) -> Result<usize, &'static str> {
     let text = text.trim();
     let unit_start = text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len());
@@ -53,7 +53,7 @@ pub(crate) fn parse_size(text: &str) -> Result<usize, &'static str> {
         .ok_or("it is too large")
 }
 
-#[cfg(test)]
+#[cfg(all(test, extension))]
 mod tests {
     use super::*;
 

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use super::operator::apply;
 use super::{Error, Operator};
-use crate::sys::python::{from_python, to_python};
+use crate::sys::interop::{from_python, to_python};
 use crate::sys::tensor::Native;
 
 pyo3::import_exception!(torch, OutOfMemoryError);

@@ -5,7 +5,6 @@ mod growth;
 mod line;
 mod timeline;
 
-#[cfg_attr(not(feature = "python"), expect(unused_imports))]
 pub(crate) use {
     groups::{Group, Sighting, Storage, Via, group},
     growth::{Growth, LEAK_BYTES, LEAK_PASSES, Level},

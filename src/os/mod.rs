@@ -1,7 +1,11 @@
 //! Every system call that the crate makes. Linux is the supported platform.
+//!
+//! It uses no other folder.
 
+#[cfg(extension)]
+pub(crate) mod library;
 pub(crate) mod memory;
 pub(crate) mod process;
-#[cfg(feature = "python")]
+#[cfg(extension)]
 pub(crate) mod threads;
 pub(crate) mod valgrind;

@@ -7,7 +7,7 @@ mod heap;
 mod slabs;
 mod spans;
 mod spare;
-#[cfg(test)]
+#[cfg(all(test, extension))]
 mod tests;
 
 use std::alloc::{self, Layout};
@@ -123,13 +123,14 @@ pub(crate) fn trim() {
 }
 
 /// The bytes that the pool holds, in use or idle.
-#[cfg(any(test, feature = "python"))]
+#[cfg(extension)]
 pub(crate) fn reserved_bytes() -> usize {
     let heap = heap::lock();
     heap.small.spans.resident_bytes() + heap.large.resident_bytes() + SYSTEM_BYTES.load(Relaxed)
 }
 
 /// The pool without accounts, for comparing it with other allocators.
+#[cfg(not(extension))]
 pub mod bare {
     use super::{MAX_SMALL, Slab, cache, heap, slabs, spare};
 

@@ -59,7 +59,7 @@ impl Spans {
         }
     }
 
-    #[cfg(any(test, feature = "python"))]
+    #[cfg(extension)]
     pub(super) fn resident_bytes(&self) -> usize {
         self.resident * PAGE
     }

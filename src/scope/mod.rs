@@ -1,14 +1,21 @@
-//! Ownership: scopes, owner tokens and release queues. It knows neither libtorch nor Python.
+//! Ownership: the owner token, the scopes that list tokens, and tickets for Python's handles.
+//!
+//! It may use `budget`. It knows neither libtorch nor Python.
 
+#[cfg(not(extension))]
 mod current;
 mod ledger;
 mod owner;
-#[cfg(any(test, feature = "python"))]
+#[cfg(extension)]
 mod ticket;
 
-pub(crate) use current::{paying_with, with_current};
 pub use ledger::Stats;
 pub(crate) use ledger::{Ledger, bump};
-pub(crate) use owner::{Owner, Region, Release};
-#[cfg(feature = "python")]
+pub(crate) use owner::{Owner, Release};
+#[cfg(extension)]
 pub(crate) use ticket::{Home, Refused, Ticket};
+#[cfg(not(extension))]
+pub(crate) use {
+    current::{paying_with, with_current},
+    owner::Region,
+};

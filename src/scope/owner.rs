@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
@@ -20,6 +19,7 @@ type Link = Cell<Option<NonNull<Header>>>;
 struct Header {
     older: Link,
     newer: Link,
+    #[cfg_attr(extension, expect(dead_code, reason = "only a Rust scope closes a region"))]
     release: unsafe fn(NonNull<Header>),
     region: Cell<Option<Rc<Region>>>,
 }
@@ -38,6 +38,7 @@ pub(crate) struct Owner<T: Release>(NonNull<Node<T>>);
 /// The tokens that one scope answers for.
 pub(crate) struct Region {
     pub(crate) ledger: Ledger,
+    #[cfg(not(extension))]
     pub(crate) parent: Option<Rc<Region>>,
     newest: Link,
 }
@@ -62,6 +63,7 @@ impl<T: Release> Owner<T> {
         owner
     }
 
+    #[cfg(not(extension))]
     #[inline]
     pub(crate) fn region(&self) -> Option<Rc<Region>> {
         let region = self.header().region.take();
@@ -70,6 +72,7 @@ impl<T: Release> Owner<T> {
     }
 
     /// Returns the region that the token has left.
+    #[cfg(not(extension))]
     pub(crate) fn move_to(&mut self, region: Option<Rc<Region>>) -> Option<Rc<Region>> {
         let left = self.unlink();
         if let Some(region) = region {
@@ -160,6 +163,7 @@ impl<T: Release> Drop for Owner<T> {
     }
 }
 
+#[cfg(not(extension))]
 impl Region {
     pub(crate) fn new(ledger: Ledger, parent: Option<Rc<Region>>) -> Rc<Self> {
         Rc::new(Self { ledger, parent, newest: Link::default() })
@@ -171,6 +175,7 @@ impl Region {
     /// # Safety
     /// No token that is still in the region may be used or dropped afterwards.
     pub(crate) unsafe fn close(&self) -> std::thread::Result<()> {
+        use std::panic::{self, AssertUnwindSafe};
         let mut outcome = Ok(());
         while let Some(header) = self.newest.get() {
             // SAFETY: the caller vouches that the token is out of reach, so we stand in for it.

@@ -8,7 +8,7 @@ use std::{env, panic, ptr};
 use crate::budget::{Budget, Refusal};
 use crate::pool;
 
-unsafe extern "C" {
+shim! {
     fn ta_install_allocator(
         allocate: unsafe extern "C" fn(usize, *mut *const c_char) -> *mut c_void,
         free: unsafe extern "C" fn(*mut c_void) -> bool,
@@ -45,7 +45,7 @@ impl<R: Router> Callbacks<R> {
             });
             block.unwrap_or_else(|refusal| {
                 // SAFETY: the shim passes the address of a local.
-                unsafe { *message = super::lend(&R::explain(refusal)) };
+                unsafe { *message = super::message::lend(&R::explain(refusal)) };
                 0
             })
         };

@@ -3,16 +3,14 @@
 use std::ffi::{c_char, c_void};
 use std::ptr::NonNull;
 
-use torch_sys::C_tensor;
-
-use super::python::Raise;
+use super::message::{Thrown, checked};
+use super::object::Raise;
 use super::tensor::Native;
-use super::{Thrown, checked};
 
 type Boxed = NonNull<c_void>;
 
-unsafe extern "C" {
-    safe fn ta_next_sequence() -> u64;
+shim! {
+    fn ta_next_sequence() -> u64;
     fn ta_edge_of(tensor: Native<'_>) -> Option<Boxed>;
     fn ta_edge_freed(tensor: Native<'_>, raise: Raise, subject: *const c_void) -> Option<Boxed>;
     fn ta_edge_next(edge: Boxed, index: usize) -> Option<Boxed>;
@@ -24,13 +22,15 @@ unsafe extern "C" {
     fn ta_weak_edge_upgrade(weak: Boxed) -> Option<Boxed>;
     fn ta_weak_edge_drop(weak: Boxed);
     fn ta_tensor_downgrade(tensor: Native<'_>) -> Boxed;
-    fn ta_weak_tensor_upgrade(weak: Boxed) -> Option<NonNull<C_tensor>>;
+    fn ta_weak_tensor_upgrade(weak: Boxed) -> Option<Boxed>;
+    fn ta_tensor_drop(tensor: Boxed);
     fn ta_weak_tensor_drop(weak: Boxed);
 }
 
 /// The sequence number that this thread's next node will get.
 pub(crate) fn next_sequence() -> u64 {
-    ta_next_sequence()
+    // SAFETY: it has no preconditions.
+    unsafe { ta_next_sequence() }
 }
 
 /// Mirrors `NodeFacts` in graph.cpp.
@@ -44,10 +44,20 @@ pub(crate) struct NodeFacts {
     pub(crate) is_freed: bool,
 }
 
+assert_layout!(NodeFacts, 32, id: 0, sequence: 8, edges: 16, is_leaf: 24, is_freed: 25);
+
 /// One input of a node.
 pub(crate) struct Edge(Boxed);
 pub(crate) struct WeakEdge(Boxed);
 pub(crate) struct WeakTensor(Boxed);
+pub(crate) struct StrongTensor(Boxed);
+
+impl<'a> From<&'a StrongTensor> for Native<'a> {
+    fn from(tensor: &'a StrongTensor) -> Self {
+        // SAFETY: it owns a heap `at::Tensor`.
+        unsafe { Self::new(tensor.0.as_ptr()) }
+    }
+}
 
 impl Edge {
     /// Where the tensor's gradient goes, unless it is a leaf.
@@ -105,11 +115,9 @@ impl WeakTensor {
         Self(unsafe { ta_tensor_downgrade(tensor) })
     }
 
-    pub(crate) fn upgrade(&self) -> Option<tch::Tensor> {
+    pub(crate) fn upgrade(&self) -> Option<StrongTensor> {
         // SAFETY: we own the handle, and the tensor that comes back is new.
-        unsafe {
-            ta_weak_tensor_upgrade(self.0).map(|tensor| tch::Tensor::from_ptr(tensor.as_ptr()))
-        }
+        unsafe { ta_weak_tensor_upgrade(self.0) }.map(StrongTensor)
     }
 }
 
@@ -125,3 +133,4 @@ macro_rules! dropped_by {
 }
 
 dropped_by!(Edge => ta_edge_drop, WeakEdge => ta_weak_edge_drop, WeakTensor => ta_weak_tensor_drop);
+dropped_by!(StrongTensor => ta_tensor_drop);

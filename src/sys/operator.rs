@@ -7,8 +7,8 @@ use std::{ptr, slice};
 
 use torch_sys::C_tensor;
 
+use super::message::{Thrown, checked, lend};
 use super::tensor::Native;
-use super::{Thrown, checked, lend};
 
 type Kernel = unsafe extern "C" fn(
     *mut c_void,
@@ -27,7 +27,9 @@ struct Callbacks {
     drop: unsafe extern "C" fn(*mut c_void),
 }
 
-unsafe extern "C" {
+assert_layout!(Callbacks, 32, state: 0, forward: 8, backward: 16, drop: 24);
+
+shim! {
     fn ta_apply_operator(
         callbacks: *const Callbacks,
         inputs: *const Native<'_>,

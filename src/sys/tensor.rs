@@ -7,10 +7,11 @@ use std::ptr::NonNull;
 use crate::budget::Charge;
 use crate::pool;
 
-unsafe extern "C" {
+shim! {
     fn ta_tensor_facts(tensor: Native<'_>, facts: *mut Facts<'_>) -> *const c_char;
-    safe fn ta_is_grad_enabled() -> bool;
-    #[cfg(feature = "python")]
+    #[cfg(not(extension))]
+    fn ta_is_grad_enabled() -> bool;
+    #[cfg(extension)]
     fn ta_dtype_name(dtype: i32, length: *mut usize) -> *const u8;
 }
 
@@ -42,6 +43,13 @@ pub(crate) struct Facts<'a> {
     pub(crate) has_graph: bool,
 }
 
+assert_layout!(
+    Facts, 96, users: 0, storage: 8, storage_users: 16, storage_bytes: 24, block: 32, base: 40,
+    grad: 48, python_object: 56, sizes: 64, rank: 72, element_bytes: 80, dtype: 88, resizable: 92,
+    requires_grad: 93, has_graph: 94
+);
+
+#[cfg(not(extension))]
 impl<'a> From<&'a tch::Tensor> for Native<'a> {
     fn from(tensor: &'a tch::Tensor) -> Self {
         // SAFETY: a `tch::Tensor` owns a heap `at::Tensor`.
@@ -58,6 +66,7 @@ impl<'a> Native<'a> {
     }
 
     /// A new handle on the same `TensorImpl`.
+    #[cfg(not(extension))]
     pub(crate) fn share(self) -> tch::Tensor {
         // SAFETY: the pointer is to a live tensor, and is only borrowed.
         unsafe { tch::Tensor::clone_from_ptr(self.0.as_ptr().cast()) }
@@ -82,7 +91,7 @@ impl Facts<'_> {
             .then(|| unsafe { std::slice::from_raw_parts(self.sizes, self.rank) })
     }
 
-    #[cfg(feature = "python")]
+    #[cfg(extension)]
     pub(crate) fn is_pooled(&self) -> bool {
         self.block != 0
     }
@@ -95,11 +104,13 @@ impl Facts<'_> {
     }
 }
 
+#[cfg(not(extension))]
 pub(crate) fn is_grad_enabled() -> bool {
-    ta_is_grad_enabled()
+    // SAFETY: it has no preconditions.
+    unsafe { ta_is_grad_enabled() }
 }
 
-#[cfg(feature = "python")]
+#[cfg(extension)]
 pub(crate) fn dtype_name(dtype: i32) -> String {
     let mut length = 0;
     // SAFETY: the shim returns this many bytes, which last until its next call.

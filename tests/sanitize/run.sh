@@ -24,7 +24,7 @@ must_find() {
   echo "Memcheck found the $1."
 }
 
-unit_tests=$(test_binary --lib)
+unit_tests=$(test_binary --package torcharena-extension)
 api_tests=$(test_binary --test api)
 
 # CPython 3.11 derives the integer 0 from an uninitialised digit, which taints all that follows.

@@ -2,11 +2,13 @@
 
 import sys
 
-from . import checks
+from . import adapter, checks
 
 checks.check()
 try:
     from .. import _native as native
+
+    native.load_adapter(str(adapter.find()), 2, 15)
 except ImportError as error:
     raise ImportError(
         f"torcharena's extension does not load: {error}. "

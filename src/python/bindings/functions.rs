@@ -27,10 +27,16 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     macro_rules! add {
         ($($function:ident),*) => { $(module.add_function(wrap_pyfunction!($function, module)?)?;)* };
     }
-    add!(connect, construct_natively, shut_down, has_hooks);
+    add!(load_adapter, connect, construct_natively, shut_down, has_hooks);
     add!(keep, release, is_released, stats, trim);
     add!(tensors_in, epitaph, user_line, format_size, parse_limit);
     Ok(())
+}
+
+#[pyfunction]
+fn load_adapter(path: std::path::PathBuf, major: u32, minor: u32) -> PyResult<()> {
+    crate::sys::adapter::load(&path, [major, minor])
+        .map_err(pyo3::exceptions::PyImportError::new_err)
 }
 
 #[pyfunction]

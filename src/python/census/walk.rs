@@ -9,7 +9,7 @@ use crate::python::cpython::gil::{address, can_refer, each_referent, is_a};
 use crate::python::cpython::{Origin, Thread};
 use crate::python::host::{self, host};
 use crate::python::reach::saved::Graphs;
-use crate::sys::python::to_python;
+use crate::sys::object::to_python;
 
 pub(crate) struct Variable<'py> {
     pub(crate) object: Bound<'py, PyAny>,

@@ -52,7 +52,7 @@ pub(crate) fn presenter(py: Python<'_>) -> &Bound<'_, PyAny> {
 pub(crate) fn native<'a>(object: &'a Bound<'_, PyAny>) -> Option<Native<'a>> {
     // SAFETY: the type was checked, and the borrow keeps the object alive.
     is_a(object, &host(object.py()).tensor)
-        .then(|| unsafe { crate::sys::python::native_of(object.as_ptr()) })
+        .then(|| unsafe { crate::sys::object::native_of(object.as_ptr()) })
 }
 
 /// The Python object of a native tensor, if it has one already.

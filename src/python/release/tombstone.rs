@@ -19,7 +19,7 @@ use crate::python::cpython::gil::{self, CollectorPaused, Gil, address};
 use crate::python::host::{self, LineTuple, host, line_tuple, presenter};
 use crate::python::release::in_use::{InUse, Patience};
 use crate::python::tracking::births::BIRTHS;
-use crate::sys::python::entomb;
+use crate::sys::object::entomb;
 use crate::sys::tensor::dtype_name;
 
 /// Who released it: `"locals"`, `"all"`, `"adopt"`, `"release"` or `"close"`.

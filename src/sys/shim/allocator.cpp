@@ -52,7 +52,7 @@ void free_block(void* block) {
   rust_free(block);
 }
 
-extern "C" void ta_install_allocator(Allocate allocate, Free free) noexcept {
+TA_API void ta_install_allocator(Allocate allocate, Free free) noexcept {
   rust_allocate = allocate;
   rust_free = free;
   previous = c10::GetCPUAllocator();

@@ -1,7 +1,9 @@
 // Tensors to and from Python. On failure each function returns null with a Python error set.
 #include <torch/csrc/autograd/python_variable.h>
 
-extern "C" at::Tensor* ta_from_python(PyObject* object) noexcept {
+#include "shim.h"
+
+TA_API at::Tensor* ta_from_python(PyObject* object) noexcept {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(THPVariableClass && PyObject_TypeCheck(object, (PyTypeObject*)THPVariableClass),
                    "expected a torch.Tensor, not ", Py_TYPE(object)->tp_name);
@@ -11,7 +13,7 @@ extern "C" at::Tensor* ta_from_python(PyObject* object) noexcept {
   END_HANDLE_TH_ERRORS
 }
 
-extern "C" PyObject* ta_to_python(const at::Tensor* tensor) noexcept {
+TA_API PyObject* ta_to_python(const at::Tensor* tensor) noexcept {
   HANDLE_TH_ERRORS
   return THPVariable_Wrap(*tensor);
   END_HANDLE_TH_ERRORS

@@ -36,6 +36,11 @@ struct Callbacks {
   void (*drop)(void* state);
 };
 
+static_assert(sizeof(Callbacks) == 32);
+ASSERT_OFFSET(Callbacks, forward, 8);
+ASSERT_OFFSET(Callbacks, backward, 16);
+ASSERT_OFFSET(Callbacks, drop, 24);
+
 struct Held final : torch::CustomClassHolder {
   explicit Held(Callbacks callbacks) : rust(callbacks) {}
   ~Held() override { rust.drop(rust.state); }
@@ -67,7 +72,7 @@ struct RustOperator : torch::autograd::Function<RustOperator> {
   }
 };
 
-extern "C" const char* ta_apply_operator(const Callbacks* callbacks,
+TA_API const char* ta_apply_operator(const Callbacks* callbacks,
                                          const at::Tensor* const* inputs, size_t count,
                                          at::Tensor** output) noexcept {
   return guarded([&] {

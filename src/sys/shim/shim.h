@@ -2,10 +2,24 @@
 #pragma once
 
 #include <c10/util/Exception.h>
+#include <torch/version.h>
 
+#include <cstddef>
 #include <exception>
 #include <string>
 
+#define TORCH_SINCE(major, minor) \
+  (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
+
+// For a struct that Rust mirrors. Its twin asserts the same numbers.
+#define ASSERT_OFFSET(type, field, offset) static_assert(offsetof(type, field) == (offset))
+
+// What Rust calls. An adapter exports these functions and nothing else.
+#ifndef TA_API
+#define TA_API extern "C"
+#endif
+
+static_assert(TORCH_SINCE(2, 10), "before 2.10, a dead tensor object could come back to life");
 static_assert(_GLIBCXX_USE_CXX11_ABI == 1, "torch's wheels use the C++11 ABI");
 static_assert(sizeof(void*) == 8, "the pool reserves more than 32 bits can address");
 

@@ -26,7 +26,23 @@ struct Facts {
   bool has_graph;
 };
 
-extern "C" const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexcept {
+static_assert(sizeof(Facts) == 96);
+ASSERT_OFFSET(Facts, storage, 8);
+ASSERT_OFFSET(Facts, storage_users, 16);
+ASSERT_OFFSET(Facts, storage_bytes, 24);
+ASSERT_OFFSET(Facts, block, 32);
+ASSERT_OFFSET(Facts, base, 40);
+ASSERT_OFFSET(Facts, grad, 48);
+ASSERT_OFFSET(Facts, python_object, 56);
+ASSERT_OFFSET(Facts, sizes, 64);
+ASSERT_OFFSET(Facts, rank, 72);
+ASSERT_OFFSET(Facts, element_bytes, 80);
+ASSERT_OFFSET(Facts, dtype, 88);
+ASSERT_OFFSET(Facts, resizable, 92);
+ASSERT_OFFSET(Facts, requires_grad, 93);
+ASSERT_OFFSET(Facts, has_graph, 94);
+
+TA_API const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexcept {
   return guarded([&] {
     if (!tensor->defined()) return;
     c10::TensorImpl* impl = tensor->unsafeGetTensorImpl();
@@ -57,9 +73,9 @@ extern "C" const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) n
   });
 }
 
-extern "C" bool ta_is_grad_enabled() noexcept { return c10::GradMode::is_enabled(); }
+TA_API bool ta_is_grad_enabled() noexcept { return c10::GradMode::is_enabled(); }
 
-extern "C" const char* ta_dtype_name(int32_t dtype, size_t* length) noexcept {
+TA_API const char* ta_dtype_name(int32_t dtype, size_t* length) noexcept {
   thread_local std::string name;
   if (guarded([&] { name = c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first; })) {
     name = "unknown";

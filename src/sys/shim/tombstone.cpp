@@ -6,6 +6,18 @@
 #include "raise.h"
 #include "shim.h"
 
+#if !TORCH_SINCE(2, 13)
+// These versions declare it, and make it a friend of the fields, but do not export it.
+void torch::utils::PyObjectPreservation::init_fresh_nonatomic(c10::intrusive_ptr_target* target,
+                                                              c10::impl::PyObjectSlot* slot,
+                                                              PyObject* object) {
+  slot->pyobj_.store(object, std::memory_order_relaxed);
+  slot->pyobj_interpreter_.store(c10::impl::getGlobalPyInterpreter(), std::memory_order_relaxed);
+  target->combined_refcount_.store(c10::detail::kHasPyObject | c10::detail::kUniqueRef,
+                                   std::memory_order_relaxed);
+}
+#endif
+
 namespace torcharena {
 namespace {
 
@@ -82,7 +94,7 @@ void register_refusal() {
 
 // Moves the tensor and its hooks from `object` to `heir`, which is freshly allocated, and leaves a
 // tombstone. The caller holds the GIL and a reference to each.
-extern "C" const char* ta_entomb(THPVariable* object, THPVariable* heir, Raise raise,
+TA_API const char* ta_entomb(THPVariable* object, THPVariable* heir, Raise raise,
                                  bool pin_storage) noexcept {
   new (&heir->cdata) at::Tensor();
   return guarded([&] {
@@ -92,7 +104,13 @@ extern "C" const char* ta_entomb(THPVariable* object, THPVariable* heir, Raise r
     c10::InferenceMode ordinary(false);
     auto tombstone = c10::make_intrusive<Tombstone>(
         impl->dtype(), raise, pin_storage ? impl->unsafe_storage() : c10::Storage());
-    torch::utils::PyObjectPreservation::init_fresh_nonatomic(*tombstone, (PyObject*)object);
+    using torch::utils::PyObjectPreservation;
+#if TORCH_SINCE(2, 13)
+    PyObjectPreservation::init_fresh_nonatomic(*tombstone, (PyObject*)object);
+#else
+    PyObjectPreservation::init_fresh_nonatomic(tombstone.get(), tombstone->pyobj_slot(),
+                                               (PyObject*)object);
+#endif
 
     heir->cdata = std::exchange(object->cdata, at::Tensor(std::move(tombstone)));
     std::swap(heir->backward_hooks, object->backward_hooks);

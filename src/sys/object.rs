@@ -1,38 +1,18 @@
 //! The native side of `torch.Tensor` objects.
 
-#[cfg(feature = "python")]
 use std::ffi::{c_char, c_void};
 
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
-use torch_sys::C_tensor;
 
 use super::tensor::Native;
 
 /// Sets a Python error about a subject. The shim calls it with the GIL held.
-#[cfg(feature = "python")]
 pub(crate) type Raise = unsafe extern "C" fn(subject: *const c_void);
 
-unsafe extern "C" {
-    fn ta_from_python(object: *mut PyObject) -> *mut C_tensor;
+shim! {
     fn ta_to_python(tensor: Native<'_>) -> *mut PyObject;
-    #[cfg(feature = "python")]
-    fn ta_entomb(
-        object: *mut PyObject,
-        heir: *mut PyObject,
-        raise: Raise,
-        pin_storage: bool,
-    ) -> *const c_char;
-}
-
-pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<tch::Tensor> {
-    // SAFETY: the GIL is held, and the shim checks the type.
-    let tensor = unsafe { ta_from_python(object.as_ptr()) };
-    if tensor.is_null() {
-        return Err(PyErr::fetch(object.py()));
-    }
-    // SAFETY: the tensor is new, and ours.
-    Ok(unsafe { tch::Tensor::from_ptr(tensor) })
+    fn ta_entomb(object: *mut PyObject, heir: *mut PyObject, raise: Raise, pin_storage: bool) -> *const c_char;
 }
 
 pub(crate) fn to_python<'py>(py: Python<'py>, tensor: Native<'_>) -> PyResult<Bound<'py, PyAny>> {
@@ -42,7 +22,6 @@ pub(crate) fn to_python<'py>(py: Python<'py>, tensor: Native<'_>) -> PyResult<Bo
 
 /// # Safety
 /// `object` must be a `torch.Tensor` that outlives `'a`.
-#[cfg(feature = "python")]
 pub(crate) unsafe fn native_of<'a>(object: *mut PyObject) -> Native<'a> {
     // SAFETY: tombstone.cpp asserts that the tensor follows the object's header.
     unsafe { Native::new(object.add(1).cast()) }
@@ -53,7 +32,6 @@ pub(crate) unsafe fn native_of<'a>(object: *mut PyObject) -> Native<'a> {
 /// # Safety
 /// The GIL must be held. `object` must be a `torch.Tensor` that no native call is using, and
 /// `heir` one straight from `tp_alloc`.
-#[cfg(feature = "python")]
 pub(crate) unsafe fn entomb(
     object: *mut PyObject,
     heir: *mut PyObject,
@@ -61,5 +39,5 @@ pub(crate) unsafe fn entomb(
     pin_storage: bool,
 ) -> Result<(), super::Thrown> {
     // SAFETY: promised by the caller.
-    unsafe { super::checked(ta_entomb(object, heir, raise, pin_storage)) }
+    unsafe { super::message::checked(ta_entomb(object, heir, raise, pin_storage)) }
 }

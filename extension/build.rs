@@ -1,0 +1,23 @@
+//! Compiles the frame reader against the Python that the extension is built for.
+
+use std::env;
+use std::process::Command;
+
+fn main() {
+    let source = "../src/python/cpython/frames.c";
+    println!("cargo:rerun-if-changed={source}");
+    println!("cargo:rerun-if-env-changed=PYO3_PYTHON");
+    // Marks the parts of the shared folders that only this package uses.
+    println!("cargo:rustc-cfg=extension");
+
+    let python = env::var_os("PYO3_PYTHON").unwrap_or_else(|| "python3".into());
+    let headers = Command::new(&python)
+        .args(["-c", "import sysconfig; print(sysconfig.get_path('include'), end='')"])
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {python:?} to find Python's headers: {error}"));
+    cc::Build::new()
+        .file(source)
+        .flags(["-isystem", &String::from_utf8_lossy(&headers.stdout), "-fvisibility=hidden"])
+        .define("NDEBUG", None)
+        .compile("torcharena_frames");
+}

@@ -1,0 +1,14 @@
+//! The root of `torcharena._native`. It links no libtorch: `sys` loads an adapter at import.
+//!
+//! Its unit tests are those of the core, which needs neither libtorch nor Python.
+#![cfg_attr(test, allow(dead_code, unused_imports))]
+
+mod budget;
+mod leaks;
+mod os;
+mod pool;
+#[cfg(not(test))]
+mod python;
+mod scope;
+#[cfg(not(test))]
+mod sys;

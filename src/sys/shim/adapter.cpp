@@ -1,0 +1,14 @@
+// The extension's part of the shim, as one shared library for one minor version of torch.
+// It is one translation unit because nearly all the compile time goes on torch's headers.
+#define TA_API extern "C" __attribute__((visibility("default")))
+
+#include "allocator.cpp"
+#include "graph.cpp"
+#include "interop.cpp"
+#include "tensor.cpp"
+#include "tombstone.cpp"
+
+TA_API void ta_torch_version(uint32_t* major_and_minor) noexcept {
+  major_and_minor[0] = TORCH_VERSION_MAJOR;
+  major_and_minor[1] = TORCH_VERSION_MINOR;
+}
