@@ -134,17 +134,16 @@ def test_doctor_flags_a_second_runtime_and_survives_a_crash(tmp_path):
     ("fake", "cause"),
     [
         ("__version__ = '1.0.0'", "but 1.0.0 is installed"),
-        ("__version__ = '{}+cpu'\ncompiled_with_cxx11_abi = bool", "C++11 ABI"),
+        ("__version__ = '2.9.1'", "but 2.9.1 is installed"),
+        ("__version__ = '2.10.0+cpu'\ncompiled_with_cxx11_abi = bool", "C++11 ABI"),
         ("raise ImportError", "cannot import torch"),
     ],
 )
 def test_another_torch_is_an_import_error_with_the_fix_and_doctor_still_runs(tmp_path, fake, cause):
-    from torcharena._loader.checks import TORCH_VERSION
-
-    (tmp_path / "torch.py").write_text(fake.format(TORCH_VERSION))
+    (tmp_path / "torch.py").write_text(fake)
     error = python("-c", "import torcharena", cwd=tmp_path).stderr.splitlines()[-1]
     assert error.startswith("ImportError") and cause in error
-    assert "-m pip install" in error and f"torch=={TORCH_VERSION}" in error
+    assert "-m pip install" in error and "torch>=2.10" in error
     result = python("-m", "torcharena", "doctor", cwd=tmp_path)
     assert result.returncode == 1 and cause in result.stdout and "huge pages" in result.stdout
 

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from support import ROOT, python, succeeds
-from torcharena._loader.checks import TORCH_VERSION
+from torcharena._loader.checks import OLDEST_TORCH
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,12 +30,12 @@ def test_links_between_pages_lead_somewhere():
     assert links and [link for link in links if not link.exists()] == []
 
 
-def test_every_pin_of_torch_is_the_one_that_import_checks():
+def test_every_pin_of_torch_is_the_same_and_the_package_itself_has_none():
     files = [ROOT / "pyproject.toml", ROOT / "examples/sparse_solve/pyproject.toml", *PAGES]
     pins = {pin for file in files for pin in re.findall(r"torch==([\d.]+\d)", file.read_text())}
-    assert pins == {TORCH_VERSION}
+    assert len(pins) == 1
     assert tomllib.loads(files[0].read_text())["project"]["dependencies"] == [
-        f"torch=={TORCH_VERSION}"
+        "torch>={}.{}".format(*OLDEST_TORCH)
     ]
 
 

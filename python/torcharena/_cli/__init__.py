@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from .._loader import checks
+from .._loader import adapter, cache, checks
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,6 +42,13 @@ def _parser() -> argparse.ArgumentParser:
         help="load this first, to see what it brings into the process",
     )
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+
+    build = commands.add_parser(
+        "build-adapter",
+        help="compile the adapter for this torch now, instead of at the first import",
+        description="Makes sure that there is an adapter for this torch, and prints its path.",
+    )
+    build.add_argument("--force", action="store_true", help="compile even if there is one already")
     return parser
 
 
@@ -54,6 +61,9 @@ def main() -> int | str | None:
         return doctor.main(options.imports, options.json)
     try:
         checks.check()
+        if options.command == "build-adapter":
+            print(cache.build(again=True) if options.force else adapter.find())
+            return 0
         from . import run
     except ImportError as error:
         print(f"torcharena: {error}", file=sys.stderr)

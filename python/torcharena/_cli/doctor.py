@@ -48,7 +48,6 @@ def _machine() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
         "huge pages": huge_pages[1] if huge_pages else "not available",
-        "built for torch": f"{checks.TORCH_VERSION}, C++11 ABI",
         "environment": [f"{name}={os.environ[name]}" for name in VARIABLES if name in os.environ],
     }
 
@@ -75,27 +74,20 @@ def _torch() -> dict[str, Any]:
     }
 
 
-def _self_test() -> dict[str, Any]:
-    checks.check()
-    import torch
+def _adapter() -> dict[str, Any]:
+    from .._loader import adapter, extension
 
-    from .._api import arena, is_released, keep, own
-
-    with own(torch.nn.Linear(64, 64)) as model:
-        inputs = torch.ones(8, 64)
-        expected = model(inputs).detach()
-        with arena() as block:
-            output = model(inputs)
-            copy = keep(output.detach().clone())
-    is_on = checks.setting() != "off"
-    claims = {
-        "the result is unchanged": torch.equal(copy, expected),
-        "a local is released": is_released(output) == is_on,
-        "the pool serves the arena": (block.stats.peak_bytes > 0) == is_on,
-        "a closed model is released": is_released(model.weight),
+    origin = "shipped" if extension.adapter_file.parent == adapter.SHIPPED else "compiled here"
+    return {
+        "built for torch": "{}.{}, C++11 ABI".format(*checks.torch_minor()),
+        "adapter": f"{origin} ({extension.adapter_file})",
     }
-    if failed := [name for name, passed in claims.items() if not passed]:
-        raise RuntimeError(f"it is not true that {' or that '.join(failed)}")
+
+
+def _self_test() -> dict[str, Any]:
+    from . import self_test
+
+    self_test.run()
     return {"self-test": "passed"}
 
 
@@ -110,12 +102,15 @@ def probe(imports: list[str]) -> None:
         print(f"\n{MARKER}{json.dumps(facts)}", flush=True)
 
     steps: list[Any] = [(f"import {name}", load, name) for name in imports]
-    for title, step, *arguments in [*steps, ("torch", _torch), ("self-test", _self_test)]:
+    steps += [("torch", _torch), ("adapter", _adapter), ("self-test", _self_test)]
+    for title, step, *arguments in steps:
         tell({"step": title})
         try:
             tell(step(*arguments))
         except Exception as error:
             tell({"problem": f"{title} failed: {type(error).__name__}: {error}"})
+            if step is _adapter:
+                steps.pop()  # the self-test would only fail to load it again
         tell(_libraries())
     tell({"step": "exit"})
 

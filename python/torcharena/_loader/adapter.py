@@ -1,35 +1,28 @@
-"""Compiles the adapter for the running torch, once."""
+"""Chooses the adapter for the running torch."""
 
-import hashlib
 import os
-import subprocess
-import sysconfig
+import re
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("shim")
+from . import assumptions, cache, checks, trial
+
+# Only a built wheel has this folder, so a checkout cannot pick up adapters of older sources.
+SHIPPED = Path(__file__).with_name("adapters")
+# Nightlies and vendors' builds may differ from the release whose number they carry.
+RELEASE = r"\d+\.\d+\.\d+(\.post\d+)?(\+cpu|\+cu\d+)?"
 
 
 def find() -> Path:
+    """Compiles one if need be. A neighbouring version's would load, and then be wrong."""
     import torch
 
-    sources = b"".join(file.read_bytes() for file in sorted(SOURCE.iterdir()))
-    key = hashlib.sha256(torch.__version__.encode() + sources).hexdigest()[:16]
-    adapter = Path.home() / ".cache" / "torcharena" / f"{key}.so"
-    if not adapter.exists():
-        adapter.parent.mkdir(parents=True, exist_ok=True)
-        root, partial = Path(torch.__file__).parent, adapter.with_suffix(f".{os.getpid()}")
-        headers = root / "include", root / "include/torch/csrc/api/include"
-        command = [
-            "c++",
-            "-std=c++20",
-            "-O2",
-            "-DNDEBUG",
-            "-fPIC",
-            "-shared",
-            "-fvisibility=hidden",
-        ]
-        command += [f"-isystem{it}" for it in (*headers, sysconfig.get_path("include"))]
-        command += [f"{SOURCE}/adapter.cpp", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
-        subprocess.run([*command, "-ltorch_python", "-o", partial], check=True)
-        partial.replace(adapter)
-    return adapter
+    if on_trial := os.environ.get(trial.VARIABLE):
+        assumptions.check()
+        return Path(on_trial)
+    # The cache comes first, so that `build-adapter --force` can replace a shipped adapter.
+    if os.path.isfile(cached := cache.entry()):
+        return cache.verified(cached)
+    shipped = SHIPPED / "torch-{}.{}.so".format(*checks.torch_minor())
+    if re.fullmatch(RELEASE, torch.__version__) and shipped.exists():
+        return shipped
+    return cache.verified(cache.build())

@@ -1,10 +1,11 @@
 """What must hold before the extension is loaded. Loading it against another torch would crash."""
 
 import os
+import re
 import sys
 import sysconfig
 
-TORCH_VERSION = "2.15.0"
+OLDEST_TORCH = (2, 10)
 SETTINGS = ("", "on", "off", "poison")
 
 
@@ -20,27 +21,33 @@ def setting() -> str:
     return os.environ.get("TORCHARENA", "").strip().lower()
 
 
+def torch_minor() -> tuple[int, int]:
+    """`(2, 15)` for torch 2.15.1."""
+    import torch
+
+    numbers = re.match(r"(\d+)\.(\d+)", torch.__version__)
+    return (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
+
+
 def check() -> None:
-    """Imports torch, and raises `ImportError` with the remedy if the extension does not suit it."""
+    """Imports torch, and raises `ImportError` with the remedy if no adapter can suit it."""
     if setting() not in SETTINGS:
         raise ImportError(f"TORCHARENA={setting()!r} is not known. Use off or poison, or unset it.")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise ImportError("torcharena needs the GIL. Use a Python that is not free-threaded.")
-    install = f"{sys.executable} -m pip install"
-    requirement = f"torch=={TORCH_VERSION}"
+    oldest = "{}.{}".format(*OLDEST_TORCH)
+    install = f"{sys.executable} -m pip install 'torch>={oldest}'"
     try:
         import torch
     except ImportError as error:
+        raise ImportError(f"torcharena cannot import torch. Run: {install}") from error
+    if torch_minor() < OLDEST_TORCH:
         raise ImportError(
-            f"torcharena cannot import torch. Run: {install} {requirement}"
-        ) from error
-    if torch.__version__.partition("+")[0] != TORCH_VERSION:
-        raise ImportError(
-            f"torcharena was built for torch {TORCH_VERSION}, but {torch.__version__} is "
-            f"installed. Run: {install} {requirement}"
+            f"torcharena needs torch {oldest} or later, but {torch.__version__} is installed. "
+            f"Run: {install}"
         )
     if not torch.compiled_with_cxx11_abi():
         raise ImportError(
-            "torcharena was built for the C++11 ABI, but this torch uses the older one. "
-            f"Run: {install} --force-reinstall {requirement}"
+            "torcharena needs the C++11 ABI, but this torch uses the older one. "
+            f"Run: {install} --force-reinstall"
         )

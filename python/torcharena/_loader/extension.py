@@ -1,18 +1,25 @@
-"""The only way to the extension, so that the checks always come first."""
+"""The only way to the extension, so that the checks and the adapter always come first."""
 
 import sys
 
-from . import adapter, checks
+from . import adapter, cache, checks
 
 checks.check()
 try:
     from .. import _native as native
-
-    native.load_adapter(str(adapter.find()), 2, 15)
 except ImportError as error:
     raise ImportError(
         f"torcharena's extension does not load: {error}. "
         f"For the cause, run: {sys.executable} -m torcharena doctor"
     ) from error
 
-__all__ = ["native"]
+adapter_file = adapter.find()
+try:
+    native.load_adapter(str(adapter_file), *checks.torch_minor())
+except ImportError as error:
+    raise ImportError(
+        f"torcharena's adapter {adapter_file} does not load: {error}. If its folder is mounted "
+        f"noexec, set TORCHARENA_CACHE to another. To compile a new one, run: {cache.REBUILD}"
+    ) from None
+
+__all__ = ["adapter_file", "native"]

@@ -1,0 +1,98 @@
+"""Keeps the adapters that were compiled on this machine. Only one that passed its trial gets in."""
+
+import fcntl
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import TextIO
+
+from . import checks, compiler, trial
+
+REBUILD = f"{sys.executable} -m torcharena build-adapter --force"
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def entry() -> Path:
+    """Where the running torch's adapter is, or would be."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.environ.get("TORCHARENA_CACHE") or os.path.join(caches, "torcharena")
+    major, minor = checks.torch_minor()
+    return Path(os.path.abspath(folder), f"torch-{major}.{minor}-{compiler.fingerprint()}.so")
+
+
+def seal(adapter: Path) -> None:
+    """Appends the file's digest, which the dynamic loader ignores."""
+    content = adapter.read_bytes()
+    adapter.write_bytes(content + hashlib.sha256(content).digest())
+
+
+def verified(adapter: Path) -> Path:
+    """Loading a file that was cut short or overwritten would crash, so this comes first."""
+    try:
+        content = adapter.read_bytes()
+    except OSError as error:
+        raise ImportError(
+            f"torcharena cannot read its cached adapter ({error}). "
+            "Make it readable, or set TORCHARENA_CACHE to another folder."
+        ) from None
+    if hashlib.sha256(content[:-DIGEST_BYTES]).digest() != content[-DIGEST_BYTES:]:
+        raise ImportError(f"torcharena's cached adapter {adapter} is damaged. Run: {REBUILD}")
+    return adapter
+
+
+def build(again: bool = False) -> Path:
+    """Fills the entry. Of processes that ask together, one compiles and all share the outcome."""
+    import torch
+
+    adapter, torch_name = entry(), f"torch {torch.__version__}"
+    try:
+        adapter.parent.mkdir(parents=True, exist_ok=True)
+        with adapter.with_suffix(".lock").open("a+", encoding="utf-8", errors="replace") as lock:
+            failure = _take(lock)
+            if adapter.exists() and not again:
+                return adapter
+            if failure:
+                raise ImportError(failure)
+            _say(f"compiling an adapter for {torch_name} into {adapter.parent}. This happens once.")
+            lock.truncate(0)
+            try:
+                _make(adapter)
+            except ImportError as error:
+                lock.write(str(error))
+                raise
+        return adapter
+    except OSError as error:
+        cause = (
+            f"{adapter.parent} cannot be written ({error}). "
+            "Set TORCHARENA_CACHE to a folder that can."
+        )
+    except ImportError as error:
+        cause = str(error)
+    raise ImportError(f"torcharena cannot build an adapter for {torch_name}: {cause}")
+
+
+def _take(lock: TextIO) -> str:
+    """Locks the file until it is closed. If it waited for a build that failed, returns why."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return ""
+    except BlockingIOError:
+        _say("waiting for another process to compile the adapter.")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lock.seek(0)
+        return lock.read()
+
+
+def _make(adapter: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=adapter.parent) as scratch:
+        candidate = Path(scratch, adapter.name)
+        compiler.compile_to(candidate, trial.environment(candidate))
+        seal(candidate)
+        trial.run(candidate)
+        candidate.replace(adapter)
+
+
+def _say(news: str) -> None:
+    print(f"torcharena: {news}", file=sys.stderr, flush=True)

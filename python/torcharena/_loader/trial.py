@@ -1,0 +1,43 @@
+"""Tries a new adapter in a process of its own, since a wrong one may crash."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# Names the adapter on trial. Unlike an argument, it is seen even by a `sitecustomize` that imports
+# torcharena, which would otherwise wait for the very build that started it.
+VARIABLE = "_TORCHARENA_ADAPTER_ON_TRIAL"
+PASSED = "torcharena: the self-test passed"
+PROGRAM = f"from torcharena._cli import self_test; self_test.run(); print({PASSED!r})"
+SECONDS = 600
+
+
+def environment(adapter: Path) -> dict[str, str]:
+    """For a child that finds this process's torch and torcharena, with arenas switched on."""
+    path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    return {**os.environ, VARIABLE: str(adapter), "TORCHARENA": "on", "PYTHONPATH": path}
+
+
+def run(adapter: Path) -> None:
+    """Raises `ImportError` with the cause and the remedy."""
+    try:
+        child = subprocess.run(
+            [sys.executable or "", "-P", "-c", PROGRAM],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment(adapter),
+            timeout=SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ImportError(
+            f"its self-test did not run ({error}). In a shell, run: torcharena build-adapter"
+        ) from None
+    if child.returncode or PASSED not in child.stdout:
+        raise ImportError(
+            f"it compiled, but failed its self-test with code {child.returncode}. "
+            "Upgrade torcharena, or go back to an older torch.\n"
+            + "\n".join(child.stderr.splitlines()[-10:])
+        )
