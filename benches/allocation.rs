@@ -60,7 +60,9 @@ fn tensors(criterion: &mut Criterion) {
     });
     let scoped: Contender = ("scope", |bytes, rounds| {
         let round = |s: &torcharena::Scope| {
-            let tensor = s.empty(&[bytes as i64 / 4])?;
+            // `Scope::empty` would also initialise it.
+            let raw = tch::Tensor::f_empty([bytes as i64 / 4], (Kind::Float, Device::Cpu))?;
+            let tensor = s.adopt(raw);
             // SAFETY: `touch` keeps no alias and no pointer.
             touch(unsafe { tensor.raw() }, bytes);
             Ok(())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._report.model import Report
+    from ._report.report import Report
 
 
 class ArenaError(RuntimeError):

@@ -1,14 +1,9 @@
-"""Source lines, and warnings that point at them."""
+"""Source lines and ranks, as messages show them."""
 
 import linecache
 import os
 import sys
-import warnings
 from typing import NamedTuple
-
-from ._errors import ArenaWarning
-
-RawLine = tuple[str, int, str]
 
 
 class Line(NamedTuple):
@@ -28,9 +23,9 @@ class Line(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
-def line_table(*rows: tuple[str, RawLine | None]) -> list[str]:
+def line_table(*rows: tuple[str, Line | None]) -> list[str]:
     """Aligned rows of label, place and source. Rows without a line are left out."""
-    known = [(label, Line(*line)) for label, line in rows if line]
+    known = [(label, line) for label, line in rows if line]
     width = max((len(str(line)) for _, line in known), default=0)
     return [f"  {label:<9} {line!s:<{width}}   {line.source}".rstrip() for label, line in known]
 
@@ -46,22 +41,3 @@ def rank() -> int | None:
 
 def rank_prefix(number: int | None) -> str:
     return "" if number is None else f"[rank {number}] "
-
-
-def warn_at(warning: Warning, line: RawLine) -> None:
-    """Attributes the warning to the user's line, so that filters by module and line work."""
-    file, number, _ = line
-    for name, module in list(sys.modules.items()):
-        if type(module) is type(sys) and vars(module).get("__file__") == file:
-            warnings.warn_explicit(warning, type(warning), file, number, name)
-            return
-    warnings.warn_explicit(warning, type(warning), file, number)
-
-
-_warned: set[RawLine] = set()
-
-
-def warn_once(text: str, line: RawLine) -> None:
-    if line not in _warned:
-        _warned.add(line)
-        warn_at(ArenaWarning(rank_prefix(rank()) + text), line)

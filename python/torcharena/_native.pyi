@@ -1,14 +1,180 @@
+from collections.abc import Sequence
 from types import CodeType, FrameType, TracebackType
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    final,
+    type_check_only,
+)
 
 import torch
+from typing_extensions import disjoint_base
+
+from ._lines import Line
+
+__all__ = [
+    "Arena",
+    "ArenaTotals",
+    "Cause",
+    "Fate",
+    "Finding",
+    "Handle",
+    "HandleEnd",
+    "History",
+    "PinnedBy",
+    "Purpose",
+    "ReleaseRecord",
+    "birth_count",
+    "connect",
+    "construct_natively",
+    "format_size",
+    "has_hooks",
+    "is_released",
+    "keep",
+    "load_adapter",
+    "parse_limit",
+    "release",
+    "release_record",
+    "shut_down",
+    "stats",
+    "tensors_in",
+    "trim",
+    "user_line",
+]
 
 _T = TypeVar("_T")
-_Line: TypeAlias = tuple[str, int, str]
-_Stats: TypeAlias = tuple[int, int, int, int, int, int]
-_Row: TypeAlias = tuple[_Line, _Line | None, str | None, int, _Stats]
 
+@final
+class Cause:
+    LOCALS: ClassVar[Cause]
+    ALL: ClassVar[Cause]
+    ADOPT: ClassVar[Cause]
+    RELEASE: ClassVar[Cause]
+    CLOSE: ClassVar[Cause]
+
+@final
+class Fate:
+    DISOWNED: ClassVar[Fate]
+    FREED: ClassVar[Fate]
+    QUEUED: ClassVar[Fate]
+    LEAKED: ClassVar[Fate]
+
+@final
+class HandleEnd:
+    CLOSED: ClassVar[HandleEnd]
+    TRANSFERRED: ClassVar[HandleEnd]
+    CLAIMED: ClassVar[HandleEnd]
+
+@final
+class PinnedBy:
+    VIEW: ClassVar[PinnedBy]
+    NUMPY: ClassVar[PinnedBy]
+    GRAD: ClassVar[PinnedBy]
+    GRAPH: ClassVar[PinnedBy]
+
+@final
+class Purpose:
+    ORDINARY: ClassVar[Purpose]
+    UNSCOPED: ClassVar[Purpose]
+    LEAK_CHECK: ClassVar[Purpose]
+    WHOLE_PROGRAM: ClassVar[Purpose]
+
+@final
+class ReleaseRecord:
+    dtype: str
+    shape: list[int] | None
+    born: Line | None
+    released: Line
+    cause: Cause
+    variable: str | None
+
+@final
+class Finding:
+    born: Line | None
+    pinned_born: Line | None
+    stack: list[Line]
+    holder: str | None
+    pinned_by: PinnedBy | None
+    count: int
+    direct_bytes: int
+    pinned_count: int
+    pinned_bytes: int
+    is_state: bool
+    is_bounded: bool
+    birth_times: int
+    span: int
+    bytes_per_pass: int | None
+
+@final
+class ArenaTotals:
+    line: Line
+    parent: Line | None
+    name: str | None
+    passes: int
+    born: int
+    released: int
+    kept: int
+    escaped: int
+    peak_bytes: int
+
+@final
+class History:
+    timeline: list[tuple[float, int]]
+    arenas: list[ArenaTotals]
+
+@type_check_only
+class _ArenaStats(TypedDict):
+    born: int
+    released: int
+    kept: int
+    escaped: int
+    live_bytes: int
+    peak_bytes: int
+
+@type_check_only
+class _ProcessStats(TypedDict):
+    live_tensors: int
+    live_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+
+@type_check_only
+class _Callbacks(Protocol):
+    def released_error(self, record: ReleaseRecord | None, /) -> Exception: ...
+    def freed_graph_error(self, arena: Line, /) -> Exception: ...
+    def closed_error(self, label: str, made: Line, how: HandleEnd, end: Line, /) -> Exception: ...
+    def warn_unclosed(self, label: str, made: Line, fate: Fate, /) -> None: ...
+    def warn_leak(self, findings: list[Finding], arena: Line, name: str | None, /) -> None: ...
+    def warn_once(self, text: str, line: Line, /) -> None: ...
+    def mark_dry_run(self, tensor: torch.Tensor, record: ReleaseRecord, /) -> None: ...
+    def warn_dry_run_close(self, label: str, arena: Line, /) -> None: ...
+    def check_for_leaks(self, block: Any, /) -> None: ...
+    def census_is_due(self) -> None: ...
+    def frame_callback(self) -> object: ...
+
+@type_check_only
+class _Host(Protocol):
+    enabled: bool
+    tensor: type
+    released_tensor: type
+    module: type
+    optimizer: type
+    stateful: Sequence[type]
+    handle: type
+    deque: type
+    other_containers: Sequence[type]
+    internal_paths: Sequence[str]
+    library_paths: Sequence[str]
+    callbacks: _Callbacks
+
+@disjoint_base
 class Arena:
+    def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self: ...
     def __init__(
         self,
         name: str | None = None,
@@ -20,41 +186,53 @@ class Arena:
     ) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(
-        self, cls: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
+        self,
+        cls: type[BaseException] | None,
+        error: BaseException | None,
+        tb: TracebackType | None,
+        /,
     ) -> None: ...
     def escape(self, obj: _T) -> _T: ...
     def adopt(self, obj: _T) -> _T: ...
-    def _set_purpose(self, purpose: Literal["hide", "check", "observe"], stacks: bool) -> None: ...
+    def _set_purpose(self, purpose: Purpose, stacks: bool) -> None: ...
     def _copy_options(self, decorator: Arena, code: CodeType | None) -> None: ...
     def _tie_to(self, frame: FrameType) -> None: ...
-    def _stats(self) -> _Stats: ...
-    def _census(self, globals: dict[str, Any] | None) -> tuple[list[dict[str, Any]], int]: ...
-    def _history(self) -> tuple[list[tuple[float, int]], list[_Row]]: ...
+    def _stats(self) -> _ArenaStats: ...
+    def _census(self, globals: dict[str, Any] | None) -> list[Finding]: ...
+    def _history(self) -> History: ...
 
+@disjoint_base
 class Handle:
+    def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self: ...
     def close(self) -> None: ...
     def __enter__(self) -> Any: ...
     def __exit__(
-        self, cls: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
+        self,
+        cls: type[BaseException] | None,
+        error: BaseException | None,
+        tb: TracebackType | None,
+        /,
     ) -> None: ...
     def _own(self, obj: object, label: str) -> None: ...
     def _hold(self, address: object, free: object, nbytes: int, label: str) -> None: ...
     def _object(self) -> Any: ...
-    def _move_into(self, to: Handle, is_claim: bool) -> None: ...
+    def _transfer(self, ticket: Handle) -> None: ...
+    def _claim(self, handle: Handle) -> None: ...
     def _abandon(self) -> None: ...
 
 def load_adapter(path: str, major: int, minor: int) -> None: ...
-def connect(host: object) -> None: ...
-def construct_natively(cls: type[Arena]) -> None: ...
+def connect(host: _Host) -> None: ...
+def construct_natively(subclass: type[Arena]) -> None: ...
 def shut_down() -> None: ...
 def has_hooks() -> bool: ...
 def keep(obj: object) -> None: ...
 def release(obj: object) -> None: ...
 def is_released(obj: object) -> bool: ...
-def stats() -> tuple[int, int, int, int]: ...
+def stats() -> _ProcessStats: ...
 def trim() -> None: ...
+def birth_count() -> int: ...
 def tensors_in(obj: object) -> list[torch.Tensor]: ...
-def epitaph(tensor: object) -> tuple[Any, ...] | None: ...
-def user_line() -> _Line: ...
+def release_record(tensor: object) -> ReleaseRecord | None: ...
+def user_line() -> Line: ...
 def format_size(bytes: int) -> str: ...
 def parse_limit(limit: object) -> int: ...

@@ -1,12 +1,12 @@
 //! Who pays for a block: byte counts, peaks and limits, nested as scopes are.
 
 use std::iter;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicIsize, AtomicUsize};
+use std::sync::atomic::{AtomicIsize, AtomicPtr, AtomicUsize};
 
-use super::OverLimit;
+use super::refusal::{AccountId, OverLimit};
 
 /// Set in an account's own counts when it closes, so that each change falls on one side of that.
 const CLOSED: usize = 1 << (usize::BITS - 1);
@@ -49,17 +49,17 @@ impl Meter {
     }
 }
 
-/// What a series of closed accounts has left behind, not counting their children.
+/// Memory still alive from earlier passes of one `with` line, not counting the arenas inside them.
 #[derive(Default)]
-pub(crate) struct Residue {
+pub(crate) struct Leftover {
     pub(crate) blocks: AtomicIsize,
     pub(crate) bytes: AtomicIsize,
 }
 
-/// An account's place in a series.
+/// Which run of a `with` line an account is for.
 #[derive(Clone, Copy)]
 pub(crate) struct Pass {
-    pub(crate) residue: &'static Residue,
+    pub(crate) leftover: &'static Leftover,
     #[cfg_attr(not(extension), expect(dead_code))]
     pub(crate) number: u64,
 }
@@ -71,13 +71,17 @@ pub(crate) struct Account {
     pub(crate) meter: Meter,
     own_blocks: AtomicUsize,
     own_bytes: AtomicUsize,
-    pub(crate) pass: Option<Pass>,
+    pass: Option<Pass>,
 }
 
 impl Account {
+    pub(crate) fn id(&self) -> AccountId {
+        AccountId(ptr::from_ref(self) as usize)
+    }
+
     /// This account, then its ancestors.
     #[inline]
-    pub(crate) fn lineage(&self) -> impl Iterator<Item = &Account> {
+    fn lineage(&self) -> impl Iterator<Item = &Account> {
         iter::successors(Some(self), |account| account.parent.as_deref())
     }
 
@@ -88,24 +92,24 @@ impl Account {
 
     #[inline]
     pub(crate) fn admit(&self, requested: usize) -> Result<(), OverLimit> {
-        for (depth, account) in self.lineage().enumerate() {
+        for account in self.lineage() {
             let (limit, live) = (account.limit.load(Relaxed), account.meter.live());
             if live.saturating_add(requested) > limit {
-                return Err(OverLimit { requested, limit, live, depth });
+                return Err(OverLimit { requested, limit, live, account: account.id() });
             }
         }
         Ok(())
     }
 
-    fn add_to_residue(&self, blocks: isize, bytes: isize) {
-        if let Some(Pass { residue, .. }) = self.pass {
-            residue.blocks.fetch_add(blocks, Relaxed);
-            residue.bytes.fetch_add(bytes, Relaxed);
+    fn add_to_leftover(&self, blocks: isize, bytes: isize) {
+        if let Some(Pass { leftover, .. }) = self.pass {
+            leftover.blocks.fetch_add(blocks, Relaxed);
+            leftover.bytes.fetch_add(bytes, Relaxed);
         }
     }
 }
 
-/// The opener's hold on an account.
+/// An open account, held by the scope or arena that opened it.
 ///
 /// Blocks do not count as references while the account is open, which saves each allocation two
 /// atomic operations. From its closing on, they hold one reference between them.
@@ -139,7 +143,7 @@ impl Budget {
         let bytes = account.own_bytes.fetch_or(CLOSED, Relaxed);
         let blocks = account.own_blocks.fetch_or(CLOSED, AcqRel);
         if blocks & CLOSED == 0 && blocks | bytes != 0 {
-            account.add_to_residue(blocks as isize, (bytes & !CLOSED) as isize);
+            account.add_to_leftover(blocks as isize, (bytes & !CLOSED) as isize);
             if blocks > 0 {
                 std::mem::forget(for_blocks);
             }
@@ -155,14 +159,10 @@ impl Drop for Budget {
 
 /// Bytes that count in the process total, and in an account unless they have left it.
 pub(crate) struct Charge {
-    pub(crate) bytes: usize,
-    account: Option<NonNull<Account>>,
+    bytes: usize,
+    /// Atomic, because two threads can each `keep` a handle on the same storage.
+    account: AtomicPtr<Account>,
 }
-
-// SAFETY: an account is all atomics, and lives for as long as a charge names it.
-unsafe impl Send for Charge {}
-// SAFETY: as above.
-unsafe impl Sync for Charge {}
 
 impl Charge {
     /// Checks no limit: see [`Account::admit`].
@@ -170,7 +170,9 @@ impl Charge {
     pub(crate) fn new(budget: Option<&Budget>, bytes: usize) -> Self {
         #[cfg(extension)]
         TOTAL.add(bytes);
-        let Some(Budget(account)) = budget else { return Self { bytes, account: None } };
+        let Some(Budget(account)) = budget else {
+            return Self { bytes, account: AtomicPtr::default() };
+        };
         account.lineage().for_each(|account| account.meter.add(bytes));
         let blocks_before = account.own_blocks.fetch_add(1, AcqRel);
         let bytes_before = account.own_bytes.fetch_add(bytes, Relaxed);
@@ -179,37 +181,54 @@ impl Charge {
                 std::mem::forget(account.clone());
             }
             let late = |before: usize, amount| if before & CLOSED != 0 { amount } else { 0 };
-            account.add_to_residue(late(blocks_before, 1), late(bytes_before, bytes as isize));
+            account.add_to_leftover(late(blocks_before, 1), late(bytes_before, bytes as isize));
         }
-        Self { bytes, account: NonNull::new(Arc::as_ptr(account).cast_mut()) }
+        Self { bytes, account: AtomicPtr::new(Arc::as_ptr(account).cast_mut()) }
     }
 
-    #[cfg(extension)]
+    #[inline]
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
+    /// Whether the bytes count in this account, directly or through one inside it.
     #[cfg(extension)]
-    pub(crate) fn account(&self) -> Option<&Account> {
-        // SAFETY: this charge keeps the account alive.
-        self.account.map(|account| unsafe { account.as_ref() })
+    pub(crate) fn is_within(&self, account: AccountId) -> bool {
+        self.account().is_some_and(|own| own.lineage().any(|it| it.id() == account))
+    }
+
+    /// The pass that allocated the bytes, unless they have left its account.
+    #[cfg(extension)]
+    pub(crate) fn pass(&self) -> Option<Pass> {
+        self.account()?.pass
+    }
+
+    #[cfg(extension)]
+    fn account(&self) -> Option<&Account> {
+        // SAFETY: the charge keeps its account alive until `leave_account`, and the extension
+        // calls both that and this under the GIL.
+        unsafe { self.account.load(Relaxed).as_ref() }
     }
 
     /// Takes the bytes out of every account. They still count in the process total.
+    pub(crate) fn leave_account(&self) {
+        self.refund(self.account.swap(ptr::null_mut(), AcqRel));
+    }
+
     #[inline]
-    pub(crate) fn leave_account(&mut self) {
-        let Some(pointer) = self.account.take() else { return };
+    fn refund(&self, account: *mut Account) {
+        let Some(pointer) = NonNull::new(account) else { return };
         // SAFETY: the account is alive until this charge is taken off its count of blocks.
         let account = unsafe { pointer.as_ref() };
         account.lineage().for_each(|account| account.meter.subtract(self.bytes));
         if account.own_bytes.fetch_sub(self.bytes, Relaxed) & CLOSED != 0 {
-            account.add_to_residue(0, -(self.bytes as isize));
+            account.add_to_leftover(0, -(self.bytes as isize));
         }
         let pass = account.pass;
         let blocks_before = account.own_blocks.fetch_sub(1, AcqRel);
         if blocks_before & CLOSED != 0 {
             if let Some(pass) = pass {
-                pass.residue.blocks.fetch_sub(1, Relaxed);
+                pass.leftover.blocks.fetch_sub(1, Relaxed);
             }
             if blocks_before == CLOSED + 1 {
                 // SAFETY: the last block gives up the reference that the blocks shared.
@@ -222,7 +241,8 @@ impl Charge {
 impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
-        self.leave_account();
+        let account = std::mem::take(self.account.get_mut());
+        self.refund(account);
         #[cfg(extension)]
         TOTAL.subtract(self.bytes);
     }

@@ -7,8 +7,10 @@ mod refusal;
 mod size;
 
 #[cfg(extension)]
-pub(crate) use account::{Account, Pass, Residue, TOTAL};
+pub(crate) use account::{Account, Leftover, Pass, TOTAL};
 pub(crate) use account::{Budget, Charge};
-pub(crate) use refusal::{OverLimit, Refusal};
+#[cfg(all(test, extension))]
+pub(crate) use refusal::OverLimit;
+pub(crate) use refusal::Refusal;
 #[cfg(extension)]
 pub(crate) use size::{Bytes, parse_size};

@@ -17,9 +17,13 @@ pub(crate) struct OverLimit {
     pub(crate) requested: usize,
     pub(crate) limit: usize,
     pub(crate) live: usize,
-    /// How many accounts up the limit is: 0 for the one that was asked.
-    pub(crate) depth: usize,
+    /// The account whose limit it is.
+    pub(crate) account: AccountId,
 }
+
+/// Tells accounts apart for as long as they live.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct AccountId(pub(super) usize);
 
 impl Refusal {
     /// Libraries that retry with a smaller batch look for " out of memory." in the text.

@@ -1,4 +1,6 @@
 //! The Rust API: owner tokens with lifetimes, over tch.
+//!
+//! It may use `sys`, `scope`, `pool` and `budget`. The extension does not use it.
 
 mod data;
 mod error;

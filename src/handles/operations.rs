@@ -89,7 +89,8 @@ macro_rules! in_place {
 }
 
 constructors! {
-    "`f32` of unspecified values." empty(shape: &[i64]) = f_empty(shape, CPU_FLOAT);
+    "`f32` of unspecified values, which are initialised because safe code can read them."
+        empty(shape: &[i64]) = f_zeros(shape, CPU_FLOAT);
     "`f32` zeros." zeros(shape: &[i64]) = f_zeros(shape, CPU_FLOAT);
     "`f32` ones." ones(shape: &[i64]) = f_ones(shape, CPU_FLOAT);
     "`f32`, all `value`." full(shape: &[i64], value: f64) = f_full(shape, value, CPU_FLOAT);

@@ -124,8 +124,11 @@ impl<'scope> Tensor<'scope> {
                 facts.has_graph || facts.grad.is_some(),
                 "it has a graph or a gradient; use copy() on detach()",
             ),
-            (facts.users > 1, "a view or a graph refers to it"),
-            (facts.storage_users != 1 || facts.base.is_some(), "it shares its memory; use copy()"),
+            (facts.other_users() > 0, "a view or a graph refers to it"),
+            (
+                !facts.is_storage_unshared() || facts.base.is_some(),
+                "it shares its memory; use copy()",
+            ),
         ];
         match ties.into_iter().find(|(is_tied, _)| *is_tied) {
             Some((_, reason)) => Err(Shared { tensor: self, reason }),

@@ -21,26 +21,27 @@ pub(crate) struct Storage {
     pub(crate) bytes: usize,
 }
 
+/// One live tensor or handle, as the census found it.
 pub(crate) struct Sighting {
     /// The object that Python code refers to: this tensor, or the one that pins it.
     pub(crate) anchor: usize,
     /// Equal for anchors whose paths differ only in indices and keys.
     pub(crate) holder: usize,
-    pub(crate) anchor_line: Option<&'static Line>,
+    pub(crate) anchor_line: Option<Line>,
     pub(crate) is_state: bool,
     /// `None` for the anchor itself.
     pub(crate) via: Option<Via>,
-    pub(crate) line: Option<&'static Line>,
-    /// When it was made: a pass, or a serial number.
-    pub(crate) moment: Option<u64>,
-    /// `None` if its bytes are not the report's business.
+    pub(crate) line: Option<Line>,
+    /// The number of the pass that made it, or its serial number among all births.
+    pub(crate) birth_time: Option<u64>,
+    /// `None` if its bytes were allocated outside what the report covers.
     pub(crate) storage: Option<Storage>,
     pub(crate) logical_bytes: usize,
 }
 
 #[derive(Default)]
 pub(crate) struct Group {
-    pub(crate) line: Option<&'static Line>,
+    pub(crate) line: Option<Line>,
     /// The anchor of the newest sighting.
     pub(crate) example: usize,
     pub(crate) is_state: bool,
@@ -48,10 +49,10 @@ pub(crate) struct Group {
     pub(crate) direct_bytes: usize,
     pub(crate) pinned_count: usize,
     pub(crate) pinned_bytes: usize,
-    pub(crate) moments: FxHashSet<u64>,
+    pub(crate) birth_times: FxHashSet<u64>,
     newest: Option<u64>,
     pinned_by_way: FxHashMap<Via, usize>,
-    pinned_by_line: FxHashMap<&'static Line, usize>,
+    pinned_by_line: FxHashMap<Line, usize>,
     anchors: FxHashSet<usize>,
 }
 
@@ -62,9 +63,9 @@ impl Group {
     }
 
     /// The line at which the most pinned bytes were born.
-    pub(crate) fn pinned_line(&self) -> Option<&'static Line> {
+    pub(crate) fn pinned_line(&self) -> Option<Line> {
         let largest = self.pinned_by_line.iter().max_by_key(|&(line, bytes)| (bytes, line.id));
-        largest.map(|(line, _)| *line)
+        largest.map(|(line, _)| line.clone())
     }
 }
 
@@ -83,18 +84,19 @@ pub(crate) fn group(sightings: &[Sighting]) -> Vec<Group> {
 
     let mut places = Vec::with_capacity(sightings.len());
     for sighting in sightings {
-        let key = (sighting.anchor_line.map(|line| line.id), sighting.holder, sighting.is_state);
+        let key =
+            (sighting.anchor_line.as_ref().map(|line| line.id), sighting.holder, sighting.is_state);
         let place = *index.entry(key).or_insert_with(|| {
-            let (line, is_state) = (sighting.anchor_line, sighting.is_state);
+            let (line, is_state) = (sighting.anchor_line.clone(), sighting.is_state);
             groups.push(Group { line, is_state, example: sighting.anchor, ..Group::default() });
             groups.len() - 1
         });
         places.push(place);
         let group = &mut groups[place];
         group.count += usize::from(group.anchors.insert(sighting.anchor));
-        group.moments.extend(sighting.moment);
-        if sighting.moment > group.newest {
-            (group.newest, group.example) = (sighting.moment, sighting.anchor);
+        group.birth_times.extend(sighting.birth_time);
+        if sighting.birth_time > group.newest {
+            (group.newest, group.example) = (sighting.birth_time, sighting.anchor);
         }
         if sighting.via.is_none() {
             group.direct_bytes += claim(sighting.storage, sighting.logical_bytes);
@@ -113,7 +115,7 @@ pub(crate) fn group(sightings: &[Sighting]) -> Vec<Group> {
             group.pinned_count += 1;
             group.pinned_bytes += bytes;
             *group.pinned_by_way.entry(sighting.via.unwrap_or(Via::View)).or_default() += bytes;
-            if let Some(line) = sighting.line {
+            if let Some(line) = sighting.line.clone() {
                 *group.pinned_by_line.entry(line).or_default() += bytes;
             }
         }
@@ -134,7 +136,7 @@ mod tests {
             is_state: false,
             via: None,
             line: None,
-            moment: Some(anchor as u64),
+            birth_time: Some(anchor as u64),
             storage: Some(Storage { id: storage, bytes: 100 }),
             logical_bytes,
         }

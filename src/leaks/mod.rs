@@ -1,4 +1,6 @@
-//! Growth per site, and grouping into reports. It knows neither libtorch nor Python.
+//! The arithmetic of leak reports: when growth is suspicious, and how live tensors form groups.
+//!
+//! It uses no other folder, and knows neither libtorch nor Python.
 
 mod groups;
 mod growth;

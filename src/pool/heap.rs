@@ -2,29 +2,27 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::{thread, time::Duration};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::slabs::Slabs;
-use super::spans::{PAGE, Spans};
-use super::{Tag, spare};
-use crate::os::{memory, process};
+use super::spans::Spans;
+use super::{regions, spare};
+use crate::budget::Charge;
+use crate::os::process;
 
 /// A page goes back at the second sweep after it was freed.
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
-const SMALLEST_REGION: usize = 256 << 20;
-/// Spans count pages in 32 bits.
-const LARGEST_REGION: usize = 4 << 40;
 
 pub(super) struct Heap {
     pub(super) small: Slabs,
     pub(super) large: Spans,
     /// The tags of blocks that came from the system allocator.
-    pub(super) system_tags: FxHashMap<usize, Tag>,
+    pub(super) system_tags: FxHashMap<usize, Charge>,
 }
 
 // SAFETY: empty regions, which `reserve` replaces.
@@ -38,38 +36,33 @@ static HEAP: Mutex<Heap> = Mutex::new(unsafe {
 
 static SWEEPING: AtomicBool = AtomicBool::new(false);
 
-// From `BASE` on: the small region and the large one, each `REGION` bytes long, then a tag for each
-// page of the large one.
-static BASE: AtomicUsize = AtomicUsize::new(0);
-static REGION: AtomicUsize = AtomicUsize::new(0);
-
-#[inline]
-pub(super) fn is_small(address: usize) -> bool {
-    REGION.load(Acquire) > address.wrapping_sub(BASE.load(Relaxed))
-}
-
-#[inline]
-pub(super) fn contains(address: usize) -> bool {
-    2 * REGION.load(Acquire) > address.wrapping_sub(BASE.load(Relaxed))
-}
-
-#[inline]
-pub(super) fn large_base() -> usize {
-    REGION.load(Acquire) + BASE.load(Relaxed)
-}
-
-#[inline]
-pub(super) fn large_tag(block: usize) -> *mut Tag {
-    ((large_base() + REGION.load(Relaxed)) as *mut Tag).wrapping_add((block - large_base()) / PAGE)
-}
-
 pub(super) fn lock() -> MutexGuard<'static, Heap> {
     static START: Once = Once::new();
     START.call_once(|| {
         process::at_fork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
-        reserve();
+        if let Some([small, large]) = regions::reserve() {
+            let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
+            (heap.small, heap.large) = (Slabs::new(small), large);
+        }
     });
     HEAP.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[inline]
+pub(super) fn take_large(bytes: usize) -> Option<usize> {
+    spare::take(bytes).or_else(|| {
+        let mut heap = lock();
+        spare::collect(&mut heap.large);
+        heap.large.take(bytes)
+    })
+}
+
+#[inline]
+pub(super) fn give_large(address: usize, bytes: usize) {
+    if let Some((address, len)) = spare::replace(address, bytes) {
+        lock().large.give(address, len);
+    }
+    keep_sweeping();
 }
 
 /// Runs `work`, which frees something, and sees to it that idle pages will be swept.
@@ -82,7 +75,7 @@ pub(super) fn freeing<R>(work: impl FnOnce(&mut Heap) -> R) -> R {
 
 /// Call it after each free.
 #[inline]
-pub(super) fn keep_sweeping() {
+fn keep_sweeping() {
     if !SWEEPING.load(SeqCst) && !SWEEPING.swap(true, SeqCst) {
         let has_started =
             process::spawn_background("torcharena-trim", sweep_while_idle_pages_remain);
@@ -92,7 +85,7 @@ pub(super) fn keep_sweeping() {
 
 impl Heap {
     pub(super) fn sweep(&mut self, everything: bool) -> bool {
-        spare::collect(self);
+        spare::collect(&mut self.large);
         self.small.spans.sweep(everything) | self.large.sweep(everything)
     }
 }
@@ -104,39 +97,10 @@ fn sweep_while_idle_pages_remain() {
         if !heap.sweep(false) {
             SWEEPING.store(false, SeqCst);
             // A span may have reached its slot just now, from a thread that saw us still at work.
-            if !spare::collect(&mut heap) || SWEEPING.swap(true, SeqCst) {
+            if !spare::collect(&mut heap.large) || SWEEPING.swap(true, SeqCst) {
                 return;
             }
         }
-    }
-}
-
-fn reserve() {
-    // Under `RLIMIT_AS` a reservation would use up what the rest of the program needs.
-    if memory::address_space_is_limited() {
-        return;
-    }
-    let mut region = (2 * memory::physical_memory()).next_power_of_two().min(LARGEST_REGION);
-    while region >= SMALLEST_REGION {
-        let tags = region / PAGE * size_of::<Tag>();
-        // SAFETY: the tags are the end of the new reservation.
-        let has_tags = |base: &usize| unsafe { memory::commit(base + 2 * region, tags) };
-        if let Some(base) = memory::reserve(2 * region + tags).filter(has_tags) {
-            memory::advise_huge_pages(base + 2 * region, tags, false);
-            // Small blocks get small pages, so that one survivor does not hold a huge one.
-            memory::advise_huge_pages(base, region, false);
-            memory::advise_huge_pages(base + region, region, true);
-            let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
-            // SAFETY: the two halves of a new reservation.
-            unsafe {
-                heap.small = Slabs::new(Spans::new(base, region));
-                heap.large = Spans::new(base + region, region);
-            }
-            BASE.store(base, Relaxed);
-            REGION.store(region, Release);
-            return;
-        }
-        region /= 2;
     }
 }
 

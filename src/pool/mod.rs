@@ -1,9 +1,11 @@
-//! Bytes: size classes, large spans, budgets and trimming. It knows neither libtorch nor Python.
+//! The CPU allocator: size classes for small blocks, spans for large ones, and trimming.
 //!
+//! It may use `budget` and `os`, and knows neither libtorch nor Python.
 //! Blocks are freed singly, from any thread, and may outlive the scope that paid for them.
 
 mod cache;
 mod heap;
+mod regions;
 mod slabs;
 mod spans;
 mod spare;
@@ -13,18 +15,13 @@ mod tests;
 use std::alloc::{self, Layout};
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
-use slabs::{MAX_SMALL, Slab};
+use slabs::{ALIGNMENT, MAX_SMALL, Slab};
 
 use crate::budget::{Budget, Charge, Refusal};
 use crate::os::valgrind;
 
-/// What libtorch's kernels assume.
-const ALIGNMENT: usize = 64;
 /// All ones is a NaN in every floating-point type that has one, and -1 as an integer.
 const POISON: u8 = 0xff;
-
-/// What the pool remembers of a block.
-type Tag = Charge;
 
 const POISONING: u8 = 1;
 const UNDER_VALGRIND: u8 = 2;
@@ -71,24 +68,24 @@ pub(crate) fn allocate(budget: &Budget, bytes: usize) -> Result<usize, Refusal> 
 #[inline]
 pub(crate) unsafe fn free(block: usize) -> bool {
     let checks = CHECKS.load(Relaxed);
-    if heap::is_small(block) {
+    if regions::is_small(block) {
         // SAFETY: the caller gives up the block and its tag.
         unsafe {
             let slab = Slab::of(block);
             let tag = slab.tag(block).read();
             if checks != 0 {
-                check_freed(block, tag.bytes, checks);
+                check_freed(block, tag.bytes(), checks);
             }
             cache::give(slab.class(), block);
         }
         return true;
     }
-    if heap::contains(block) {
+    if regions::contains(block) {
         // SAFETY: the caller gives up the block and its tag.
         unsafe {
-            let tag = heap::large_tag(block).read();
-            check_freed(block, tag.bytes, checks);
-            spare::give(block, padded(tag.bytes, checks));
+            let tag = regions::large_tag(block).read();
+            check_freed(block, tag.bytes(), checks);
+            heap::give_large(block, padded(tag.bytes(), checks));
         }
         return true;
     }
@@ -99,20 +96,17 @@ pub(crate) unsafe fn free(block: usize) -> bool {
 /// Runs `work` on the charge for a block, if the pool made it.
 ///
 /// # Safety
-/// `block` must be a live allocation whose charge no other thread touches during the call.
-pub(crate) unsafe fn with_charge<R>(
-    block: usize,
-    work: impl FnOnce(&mut Charge) -> R,
-) -> Option<R> {
-    if heap::is_small(block) {
-        // SAFETY: the caller has the block's tag to itself.
-        return Some(work(unsafe { &mut *Slab::of(block).tag(block) }));
+/// `block` must be a live allocation throughout the call.
+pub(crate) unsafe fn with_charge<R>(block: usize, work: impl FnOnce(&Charge) -> R) -> Option<R> {
+    if regions::is_small(block) {
+        // SAFETY: a live block's tag is only ever shared.
+        return Some(work(unsafe { &*Slab::of(block).tag(block) }));
     }
-    if heap::contains(block) {
+    if regions::contains(block) {
         // SAFETY: as above.
-        return Some(work(unsafe { &mut *heap::large_tag(block) }));
+        return Some(work(unsafe { &*regions::large_tag(block) }));
     }
-    heap::lock().system_tags.get_mut(&block).map(work)
+    heap::lock().system_tags.get(&block).map(work)
 }
 
 /// Gives idle memory back to the operating system now, glibc's included.
@@ -132,12 +126,16 @@ pub(crate) fn reserved_bytes() -> usize {
 /// The pool without accounts, for comparing it with other allocators.
 #[cfg(not(extension))]
 pub mod bare {
-    use super::{MAX_SMALL, Slab, cache, heap, slabs, spare};
+    use super::{MAX_SMALL, Slab, cache, heap, regions, slabs};
 
     /// Returns a block of at least `bytes` bytes.
     #[inline]
     pub fn allocate(bytes: usize) -> Option<usize> {
-        if bytes <= MAX_SMALL { cache::take(slabs::class_of(bytes)) } else { spare::take(bytes) }
+        if bytes <= MAX_SMALL {
+            cache::take(slabs::class_of(bytes))
+        } else {
+            heap::take_large(bytes)
+        }
     }
 
     /// Frees a block.
@@ -146,11 +144,11 @@ pub mod bare {
     /// `block` must come from `allocate(bytes)`, and be freed once.
     #[inline]
     pub unsafe fn free(block: usize, bytes: usize) {
-        if heap::is_small(block) {
+        if regions::is_small(block) {
             // SAFETY: passed on from the caller.
             unsafe { cache::give(Slab::of(block).class(), block) }
         } else {
-            spare::give(block, bytes);
+            heap::give_large(block, bytes);
         }
     }
 }
@@ -162,9 +160,9 @@ fn padded(bytes: usize, checks: u8) -> usize {
 }
 
 fn allocate_large(budget: &Budget, bytes: usize, padded: usize) -> Option<usize> {
-    if let Some(block) = spare::take(padded) {
+    if let Some(block) = heap::take_large(padded) {
         // SAFETY: the block, and so its tag, is ours alone.
-        unsafe { heap::large_tag(block).write(Charge::new(Some(budget), bytes)) };
+        unsafe { regions::large_tag(block).write(Charge::new(Some(budget), bytes)) };
         return Some(block);
     }
     let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
@@ -178,18 +176,18 @@ fn allocate_large(budget: &Budget, bytes: usize, padded: usize) -> Option<usize>
 #[cold]
 unsafe fn free_to_system(block: usize, checks: u8) -> bool {
     let Some(tag) = heap::lock().system_tags.remove(&block) else { return false };
-    SYSTEM_BYTES.fetch_sub(tag.bytes, Relaxed);
+    SYSTEM_BYTES.fetch_sub(tag.bytes(), Relaxed);
     // SAFETY: the caller gives up the block, which `allocate_large` made with this layout.
     unsafe {
-        check_freed(block, tag.bytes, checks);
-        alloc::dealloc(block as _, Layout::from_size_align_unchecked(tag.bytes, ALIGNMENT));
+        check_freed(block, tag.bytes(), checks);
+        alloc::dealloc(block as _, Layout::from_size_align_unchecked(tag.bytes(), ALIGNMENT));
     }
     true
 }
 
 #[cold]
 unsafe fn check_fresh(block: usize, bytes: usize, checks: u8) {
-    if checks & UNDER_VALGRIND != 0 && heap::contains(block) {
+    if checks & UNDER_VALGRIND != 0 && regions::contains(block) {
         valgrind::allocated(block, bytes);
     }
     if checks & POISONING != 0 {
@@ -203,7 +201,7 @@ unsafe fn check_freed(block: usize, bytes: usize, checks: u8) {
         // SAFETY: the caller owns the block.
         unsafe { (block as *mut u8).write_bytes(POISON, bytes) };
     }
-    if checks & UNDER_VALGRIND != 0 && heap::contains(block) {
+    if checks & UNDER_VALGRIND != 0 && regions::contains(block) {
         valgrind::freed(block);
     }
 }

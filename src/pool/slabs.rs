@@ -1,11 +1,15 @@
 //! Small blocks: size classes, carved from slabs that begin with a header and one tag per block.
+//!
+//! A tag is the block's `Charge` while it is in use, and the index of the next free block otherwise.
 
 use std::collections::BTreeSet;
 
 use super::spans::Spans;
-use super::{ALIGNMENT, Tag};
+use crate::budget::Charge;
 use crate::os::valgrind;
 
+/// What libtorch's kernels assume.
+pub(super) const ALIGNMENT: usize = 64;
 pub(super) const MAX_SMALL: usize = 16 << 10;
 pub(super) const CLASSES: usize = 32;
 const SLAB: usize = 128 << 10;
@@ -75,7 +79,7 @@ impl Slab {
     }
 
     #[inline]
-    pub(super) fn tag(self, block: usize) -> *mut Tag {
+    pub(super) fn tag(self, block: usize) -> *mut Charge {
         self.tag_at(self.index(block))
     }
 
@@ -85,8 +89,8 @@ impl Slab {
     }
 
     #[inline]
-    fn tag_at(self, index: usize) -> *mut Tag {
-        (self.0 + TAGS + index * size_of::<Tag>()) as *mut Tag
+    fn tag_at(self, index: usize) -> *mut Charge {
+        (self.0 + TAGS + index * size_of::<Charge>()) as *mut Charge
     }
 
     #[inline]
@@ -125,7 +129,7 @@ impl Slabs {
             usage.carved += 1;
         } else {
             // SAFETY: as above.
-            usage.free = unsafe { (*slab.tag_at(index)).bytes };
+            usage.free = unsafe { slab.tag_at(index).cast::<usize>().read() };
         }
         usage.used += 1;
         debug_assert!(usage.used <= usage.carved && usage.carved <= usage.capacity);
@@ -145,7 +149,7 @@ impl Slabs {
             partial.insert(slab);
         }
         // SAFETY: the caller has given up the block, and with it the tag.
-        unsafe { (*slab.tag(block)).bytes = usage.free };
+        unsafe { slab.tag(block).cast::<usize>().write(usage.free) };
         usage.free = slab.index(block);
         usage.used -= 1;
         if usage.used == 0 {
@@ -160,7 +164,7 @@ impl Slabs {
         let slab = Slab(self.spans.take(SLAB)?);
         debug_assert!(slab.0.is_multiple_of(SLAB));
         let size = class_size(class);
-        let capacity = (SLAB - TAGS) / (size + size_of::<Tag>());
+        let capacity = (SLAB - TAGS) / (size + size_of::<Charge>());
         let first_block = slab.0 + SLAB - capacity * size;
         let reciprocal = (1usize << 32).div_ceil(size);
         valgrind::permit(slab.0, first_block - slab.0);

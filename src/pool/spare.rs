@@ -6,8 +6,8 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::heap::{self, Heap};
-use super::spans::PAGE;
+use super::regions;
+use super::spans::{PAGE, Spans};
 
 /// Threads beyond this many share slots, which costs them only speed.
 const SLOTS: usize = 16;
@@ -32,37 +32,29 @@ fn own_slot() -> &'static AtomicU64 {
 
 /// The address and the length in bytes.
 fn unpack(span: u64) -> (usize, usize) {
-    (heap::large_base() + (span >> 32) as usize * PAGE, span as u32 as usize * PAGE)
+    (regions::large_base() + (span >> 32) as usize * PAGE, span as u32 as usize * PAGE)
 }
 
+/// This thread's spare block, if it has just the pages that `bytes` need.
 #[inline]
 pub(super) fn take(bytes: usize) -> Option<usize> {
     let slot = own_slot();
     let span = slot.load(Relaxed);
     let (address, len) = unpack(span);
-    if len / PAGE == bytes.div_ceil(PAGE) && slot.compare_exchange(span, 0, SeqCst, Relaxed).is_ok()
-    {
-        return Some(address);
-    }
-    let mut heap = heap::lock();
-    collect(&mut heap);
-    heap.large.take(bytes)
+    let fits = len / PAGE == bytes.div_ceil(PAGE);
+    (fits && slot.compare_exchange(span, 0, SeqCst, Relaxed).is_ok()).then_some(address)
 }
 
+/// Returns the address and length of the block that was there before.
 #[inline]
-pub(super) fn give(address: usize, bytes: usize) {
-    let span = ((address - heap::large_base()) / PAGE) << 32 | bytes.div_ceil(PAGE);
-    let displaced = own_slot().swap(span as u64, SeqCst);
-    if displaced != 0 {
-        let (address, len) = unpack(displaced);
-        heap::lock().large.give(address, len);
-    }
-    heap::keep_sweeping();
+pub(super) fn replace(address: usize, bytes: usize) -> Option<(usize, usize)> {
+    let span = ((address - regions::large_base()) / PAGE) << 32 | bytes.div_ceil(PAGE);
+    Some(own_slot().swap(span as u64, SeqCst)).filter(|&displaced| displaced != 0).map(unpack)
 }
 
-/// Empties every slot into the heap, and says whether any held a span.
-pub(super) fn collect(heap: &mut Heap) -> bool {
+/// Empties every slot into `large`, and says whether any held a span.
+pub(super) fn collect(large: &mut Spans) -> bool {
     let held = SPARES.iter().filter(|slot| slot.0.load(SeqCst) != 0);
     let spans = held.map(|slot| slot.0.swap(0, SeqCst)).filter(|&span| span != 0).map(unpack);
-    spans.map(|(address, len)| heap.large.give(address, len)).count() > 0
+    spans.map(|(address, len)| large.give(address, len)).count() > 0
 }

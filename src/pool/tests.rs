@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 use super::slabs::{CLASSES, class_of, class_size};
 use super::spans::{PAGE, Spans};
 use super::*;
-use crate::budget::{OverLimit, Pass, Residue};
+use crate::budget::{Leftover, OverLimit, Pass};
 use crate::os::memory;
 
 #[derive(Debug, Clone)]
@@ -66,12 +66,12 @@ proptest! {
     #[test]
     fn blocks_are_disjoint_and_aligned_and_counted_exactly(steps in steps()) {
         configure(false);
-        let residue: &Residue = {
-            static RESIDUE: std::sync::LazyLock<Residue> = std::sync::LazyLock::new(Residue::default);
-            &RESIDUE
+        let leftover: &Leftover = {
+            static LEFTOVER: std::sync::LazyLock<Leftover> = std::sync::LazyLock::new(Leftover::default);
+            &LEFTOVER
         };
         let parent = Budget::open(None, None, None);
-        let child = Budget::open(Some(&parent), None, Some(Pass { residue, number: 0 }));
+        let child = Budget::open(Some(&parent), None, Some(Pass { leftover, number: 0 }));
         let (mut live, mut peak, mut closed) = (Vec::<Block>::new(), 0, false);
         for (number, step) in steps.into_iter().enumerate() {
             let count = live.len();
@@ -112,7 +112,7 @@ proptest! {
             prop_assert_eq!(parent.account().meter.peak(), peak);
             prop_assert_eq!(child.account().meter.live(), in_child().sum::<usize>());
             prop_assert_eq!(child.account().own_bytes(), in_child().sum::<usize>());
-            let left = (residue.blocks.load(Relaxed) as usize, residue.bytes.load(Relaxed) as usize);
+            let left = (leftover.blocks.load(Relaxed) as usize, leftover.bytes.load(Relaxed) as usize);
             prop_assert_eq!(left, if closed { (in_child().count(), in_child().sum()) } else { (0, 0) });
             prop_assert!(reserved_bytes() >= total);
         }
@@ -135,7 +135,8 @@ fn a_parents_limit_binds_its_child_until_the_parent_closes() {
     let parent = Budget::open(None, Some(1000), None);
     let child = Budget::open(Some(&parent), None, None);
     let first = allocate(&child, 1000).unwrap();
-    let refusal = OverLimit { requested: 1, limit: 1000, live: 1000, depth: 1 };
+    let refusal =
+        OverLimit { requested: 1, limit: 1000, live: 1000, account: parent.account().id() };
     assert_eq!(allocate(&child, 1), Err(Refusal::OverLimit(refusal)));
     parent.close();
     let second = allocate(&child, 1).unwrap();
@@ -158,7 +159,7 @@ fn an_account_lives_exactly_as_long_as_its_last_block() {
     let account = std::sync::Arc::downgrade(budget.account());
     let charge = Charge::new(Some(&budget), 5);
     drop(budget);
-    assert_eq!(charge.account().unwrap().meter.live(), 5);
+    assert_eq!(account.upgrade().unwrap().meter.live(), 5);
     drop(charge);
     assert!(account.upgrade().is_none());
 }

@@ -1,4 +1,7 @@
 //! The `torcharena._native` extension module.
+//!
+//! Each folder uses only those after it in this list, and the crate's other top-level folders:
+//! `bindings`, `census`, `block`, `owned`, `release`, `tracking`, `reach`, `host`, `cpython`.
 
 mod bindings;
 mod block;

@@ -1,4 +1,4 @@
-//! Ownership: the owner token, the scopes that list tokens, and tickets for Python's handles.
+//! Ownership: the owner token, the scopes that list tokens, and thread checks at run time.
 //!
 //! It may use `budget`. It knows neither libtorch nor Python.
 
@@ -7,13 +7,13 @@ mod current;
 mod ledger;
 mod owner;
 #[cfg(extension)]
-mod ticket;
+mod thread_bound;
 
 pub use ledger::Stats;
 pub(crate) use ledger::{Ledger, bump};
 pub(crate) use owner::{Owner, Release};
 #[cfg(extension)]
-pub(crate) use ticket::{Home, Refused, Ticket};
+pub(crate) use thread_bound::{ReleaseQueue, ThreadBound, Unavailable};
 #[cfg(not(extension))]
 pub(crate) use {
     current::{paying_with, with_current},

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
-use super::{Ledger, bump};
+use super::ledger::{Ledger, bump};
 
 /// Something native that is let go exactly once.
 pub(crate) trait Release: 'static {
@@ -87,6 +87,7 @@ impl<T: Release> Owner<T> {
     }
 
     /// Gives up the token and releases nothing.
+    #[cfg(not(extension))]
     pub(crate) fn into_inner(self) -> T {
         let owner = ManuallyDrop::new(self);
         owner.unlink();

@@ -1,7 +1,9 @@
 //! Strong and weak handles on the autograd graph. Dropping a strong one can run Python code.
 
 use std::ffi::{c_char, c_void};
+use std::panic::{RefUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::message::{Thrown, checked};
 use super::object::Raise;
@@ -12,7 +14,7 @@ type Boxed = NonNull<c_void>;
 shim! {
     fn ta_next_sequence() -> u64;
     fn ta_edge_of(tensor: Native<'_>) -> Option<Boxed>;
-    fn ta_edge_freed(tensor: Native<'_>, raise: Raise, subject: *const c_void) -> Option<Boxed>;
+    fn ta_edge_freed(tensor: Native<'_>, raise: Raise, subject: *const c_void, forget: unsafe extern "C" fn(*const c_void)) -> Option<Boxed>;
     fn ta_edge_next(edge: Boxed, index: usize) -> Option<Boxed>;
     fn ta_edge_facts(edge: Boxed, facts: *mut NodeFacts);
     fn ta_edge_link(from: Boxed, to: Boxed) -> *const c_char;
@@ -46,6 +48,12 @@ pub(crate) struct NodeFacts {
 
 assert_layout!(NodeFacts, 32, id: 0, sequence: 8, edges: 16, is_leaf: 24, is_freed: 25);
 
+/// Why a node was freed. Autograd may use it and drop it on any thread.
+pub(crate) trait Explanation: Send + Sync + RefUnwindSafe {
+    /// Sets the Python error.
+    fn raise(&self);
+}
+
 /// One input of a node.
 pub(crate) struct Edge(Boxed);
 pub(crate) struct WeakEdge(Boxed);
@@ -66,10 +74,19 @@ impl Edge {
         unsafe { ta_edge_of(tensor) }.map(Self)
     }
 
-    /// A new node that takes the tensor's gradient, and calls `raise(subject)` if it is run.
-    pub(crate) fn freed<T>(tensor: Native<'_>, raise: Raise, subject: &'static T) -> Option<Self> {
-        // SAFETY: the tensor is alive, and the subject outlives the node.
-        unsafe { ta_edge_freed(tensor, raise, std::ptr::from_ref(subject).cast()) }.map(Self)
+    /// A new node that takes the tensor's gradient, and raises if it is run.
+    pub(crate) fn freed<E: Explanation>(tensor: Native<'_>, explanation: Arc<E>) -> Option<Self> {
+        unsafe extern "C" fn raise<E: Explanation>(explanation: *const c_void) {
+            // SAFETY: the node holds a reference.
+            drop(catch_unwind(|| unsafe { &*explanation.cast::<E>() }.raise()));
+        }
+        unsafe extern "C" fn forget<E>(explanation: *const c_void) {
+            // SAFETY: the shim gives the node's reference back once.
+            drop(unsafe { Arc::from_raw(explanation.cast::<E>()) });
+        }
+        // SAFETY: the tensor is alive, and the shim takes over the reference.
+        unsafe { ta_edge_freed(tensor, raise::<E>, Arc::into_raw(explanation).cast(), forget::<E>) }
+            .map(Self)
     }
 
     pub(crate) fn facts(&self) -> NodeFacts {

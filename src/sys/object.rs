@@ -12,7 +12,7 @@ pub(crate) type Raise = unsafe extern "C" fn(subject: *const c_void);
 
 shim! {
     fn ta_to_python(tensor: Native<'_>) -> *mut PyObject;
-    fn ta_entomb(object: *mut PyObject, heir: *mut PyObject, raise: Raise, pin_storage: bool) -> *const c_char;
+    fn ta_entomb(object: *mut PyObject, successor: *mut PyObject, raise: Raise, pin_storage: bool) -> *const c_char;
 }
 
 pub(crate) fn to_python<'py>(py: Python<'py>, tensor: Native<'_>) -> PyResult<Bound<'py, PyAny>> {
@@ -27,17 +27,22 @@ pub(crate) unsafe fn native_of<'a>(object: *mut PyObject) -> Native<'a> {
     unsafe { Native::new(object.add(1).cast()) }
 }
 
-/// Moves the native tensor from `object` to `heir`, and leaves one that calls `raise` when used.
+/// Where a native call on the tensor object at `address` finds its `at::Tensor`.
+pub(crate) fn native_address(address: usize) -> usize {
+    address + size_of::<PyObject>()
+}
+
+/// Moves the native tensor from `object` to `successor`, and leaves one that calls `raise` when used.
 ///
 /// # Safety
 /// The GIL must be held. `object` must be a `torch.Tensor` that no native call is using, and
-/// `heir` one straight from `tp_alloc`.
+/// `successor` one straight from `tp_alloc`.
 pub(crate) unsafe fn entomb(
     object: *mut PyObject,
-    heir: *mut PyObject,
+    successor: *mut PyObject,
     raise: Raise,
     pin_storage: bool,
 ) -> Result<(), super::Thrown> {
     // SAFETY: promised by the caller.
-    unsafe { super::message::checked(ta_entomb(object, heir, raise, pin_storage)) }
+    unsafe { super::message::checked(ta_entomb(object, successor, raise, pin_storage)) }
 }

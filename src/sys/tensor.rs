@@ -24,21 +24,21 @@ pub(crate) struct Native<'a>(NonNull<c_void>, PhantomData<&'a ()>);
 #[repr(C)]
 pub(crate) struct Facts<'a> {
     /// Handles on the `TensorImpl`.
-    pub(crate) users: usize,
+    users: usize,
     /// Identifies the storage; 0 if there is none.
     pub(crate) storage: usize,
-    pub(crate) storage_users: usize,
+    storage_users: usize,
     pub(crate) storage_bytes: usize,
     /// The pool's block, or 0.
     block: usize,
     pub(crate) base: Option<Native<'a>>,
     pub(crate) grad: Option<Native<'a>>,
-    pub(crate) python_object: usize,
+    python_object: usize,
     sizes: *const i64,
     rank: usize,
-    pub(crate) element_bytes: usize,
+    element_bytes: usize,
     pub(crate) dtype: i32,
-    pub(crate) resizable: bool,
+    resizable: bool,
     pub(crate) requires_grad: bool,
     pub(crate) has_graph: bool,
 }
@@ -91,16 +91,50 @@ impl Facts<'_> {
             .then(|| unsafe { std::slice::from_raw_parts(self.sizes, self.rank) })
     }
 
-    #[cfg(extension)]
-    pub(crate) fn is_pooled(&self) -> bool {
-        self.block != 0
+    /// How many other native handles there are on the tensor: views, graphs, running calls.
+    pub(crate) fn other_users(&self) -> usize {
+        self.users.saturating_sub(1)
+    }
+
+    pub(crate) fn is_storage_unshared(&self) -> bool {
+        self.storage_users == 1
     }
 
     /// Runs `work` on what the storage is charged to, if the pool made it.
-    pub(crate) fn with_charge<R>(&self, work: impl FnOnce(&mut Charge) -> R) -> Option<R> {
-        // SAFETY: the tensor keeps the block alive. Rust handles of one storage share a thread,
-        // and Python's share the GIL.
+    pub(crate) fn with_charge<R>(&self, work: impl FnOnce(&Charge) -> R) -> Option<R> {
+        // SAFETY: the tensor keeps the block alive.
         (self.block != 0).then(|| unsafe { pool::with_charge(self.block, work) })?
+    }
+}
+
+#[cfg(extension)]
+impl Facts<'_> {
+    /// The references to a Python object that this many other native users account for.
+    /// Together they hold one.
+    pub(crate) fn references_held_by(other_users: usize) -> usize {
+        other_users.min(1)
+    }
+
+    /// The address of the tensor's Python object, if it has one.
+    pub(crate) fn python_object(&self) -> Option<usize> {
+        Some(self.python_object).filter(|&address| address != 0)
+    }
+
+    /// The size of a storage outside the pool, as on a GPU, if this tensor alone holds it.
+    pub(crate) fn unpooled_bytes(&self) -> usize {
+        if self.is_storage_unshared() && self.block == 0 { self.storage_bytes } else { 0 }
+    }
+
+    /// The bytes of its elements, which for a view may be far fewer than its storage's.
+    pub(crate) fn logical_bytes(&self) -> usize {
+        let count =
+            |shape: &[i64]| shape.iter().fold(1, |n: usize, &size| n.saturating_mul(size as usize));
+        self.shape().map_or(usize::MAX, count).saturating_mul(self.element_bytes)
+    }
+
+    /// `.numpy()` leaves no other trace than to make the storage fixed in size.
+    pub(crate) fn may_back_an_array(&self) -> bool {
+        self.storage_bytes > 0 && !self.resizable && !self.requires_grad
     }
 }
 

@@ -3,7 +3,7 @@
 from .._loader import extension  # noqa: F401  # checks torch before anything else imports it
 
 # isort: split
-from .._callbacks import host
+from . import host
 from .blocks import arena, is_released, keep, release, stats, trim, unscoped
 from .handles import Owned, Resource, own
 from .leaks import leak_check

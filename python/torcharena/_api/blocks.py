@@ -64,7 +64,7 @@ class Block(native.Arena):
     @property
     def stats(self) -> ArenaStats:
         """The figures so far. They can still be read after the block."""
-        return ArenaStats(*self._stats())
+        return ArenaStats(**self._stats())
 
     def __call__(self, function: _Function) -> _Function:
         """Gives each call a fresh arena, from which the return value escapes."""
@@ -115,7 +115,7 @@ class arena(Block):
     Args:
         name: Shown in errors and reports.
         limit: The most CPU storage that it and its children may hold: bytes, or text such as
-            `"512MiB"`. Passing it raises `torch.OutOfMemoryError`.
+            `"512MiB"`. An allocation that would exceed it raises `torch.OutOfMemoryError`.
         release: `"locals"` releases what only the block's locals hold. `"all"` also releases
             what was stored elsewhere, apart from training state. `"none"` releases nothing.
         free_graphs: Also frees the autograd graph behind each tensor that escapes by itself.
@@ -134,7 +134,7 @@ class unscoped(Block):
     __slots__ = ()
 
     def __init__(self) -> None:
-        self._set_purpose("hide", False)
+        self._set_purpose(native.Purpose.UNSCOPED, False)
 
 
 def keep(obj: _T) -> _T:
@@ -157,7 +157,7 @@ def is_released(obj: object) -> bool:
 
 def stats() -> ProcessStats:
     """The process's totals for what arenas made."""
-    return ProcessStats(*native.stats())
+    return ProcessStats(**native.stats())
 
 
 def trim() -> None:

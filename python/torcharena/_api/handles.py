@@ -5,8 +5,6 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
-from .._errors import ReleasedError
-from .._lines import Line, RawLine, line_table, rank, rank_prefix, warn_at
 from .._loader.extension import native
 
 _T = TypeVar("_T")
@@ -25,9 +23,9 @@ class _Handle(_Unique):
     __slots__ = ()
 
     def transfer(self) -> "Ticket[Self]":
-        """Kills this handle, and returns a ticket whose `claim()` makes a new one on any thread."""
+        """Ends this handle, and returns a ticket whose `claim()` makes a new one on any thread."""
         ticket: Ticket[Self] = Ticket()
-        self._move_into(ticket, False)
+        self._transfer(ticket)
         ticket._class, ticket._attributes = type(self), getattr(self, "__dict__", None)
         return ticket
 
@@ -42,7 +40,7 @@ class Ticket(_Unique, Generic[_H]):
     def claim(self) -> _H:
         """Returns a handle that belongs to the calling thread. It works once."""
         handle = native.Handle.__new__(self._class)
-        self._move_into(handle, True)
+        self._claim(handle)
         if self._attributes:
             vars(handle).update(self._attributes)
         return handle
@@ -118,19 +116,3 @@ def _natural(name: str, value: Any, bits: int) -> int:
     if not 0 <= number < 1 << bits:
         raise ValueError(f"{name} must be from 0 to 2**{bits} - 1, not {number}")
     return number
-
-
-def closed_error(label: str, made: RawLine, how: str, end: RawLine) -> ReleasedError:
-    moved = how == "transferred"
-    lines = line_table(("made", made), ("moved" if moved else how, end))
-    remedy = (
-        "Use the handle that the ticket's claim() returns."
-        if moved
-        else "Close it after its last use. To take it out of an arena, keep() it."
-    )
-    return ReleasedError("\n".join([f"this {label} was {how}.", *lines, remedy]))
-
-
-def warn_unclosed(label: str, made: RawLine, fate: str) -> None:
-    text = f"{rank_prefix(rank())}the {label} made at {Line(*made)} was never closed. It {fate}."
-    warn_at(ResourceWarning(text), made)

@@ -1,1 +1,28 @@
-"""What the extension calls to build errors and warnings. It never imports the public API."""
+"""What the extension calls to build errors and warnings: `_Callbacks` in `_native.pyi`.
+
+It may use `_errors` and all below that, and never the public API.
+"""
+
+import torch
+
+from .dry_run import mark_dry_run, warn_dry_run_close
+from .handles import closed_error, warn_unclosed
+from .leaks import census_is_due, check_for_leaks, warn_leak
+from .released import freed_graph_error, released_error
+from .warn import warn_once
+
+__all__ = [
+    "census_is_due",
+    "check_for_leaks",
+    "closed_error",
+    "frame_callback",
+    "freed_graph_error",
+    "mark_dry_run",
+    "released_error",
+    "warn_dry_run_close",
+    "warn_leak",
+    "warn_once",
+    "warn_unclosed",
+]
+
+frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback

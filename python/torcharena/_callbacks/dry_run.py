@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._lines import RawLine, line_table, warn_once
+from .._lines import Line, line_table
 from .._loader.extension import native
-from .released import Epitaph
+from .released import explain
+from .warn import warn_once
 
 _marks = WeakIdKeyDictionary()
 
@@ -21,7 +22,7 @@ def _warn_and_call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
     if func is not torch.Tensor.__repr__:
-        text = _marks[marked[0][0]].explain("would have been released")
+        text = explain(_marks[marked[0][0]], "would have been released")
         warn_once(f"dry run: {text}", native.user_line())
     # With their own classes back, the tensors give exactly the results that they would have.
     try:
@@ -49,13 +50,13 @@ def _marking_class(original: type) -> type:
     return type(original)(original.__name__, (original,), namespace)
 
 
-def rehearse_release(tensor: torch.Tensor, epitaph: tuple[Any, ...]) -> None:
+def mark_dry_run(tensor: torch.Tensor, record: native.ReleaseRecord) -> None:
     if not _is_marked(tensor):
-        _marks[tensor] = Epitaph(*epitaph)
+        _marks[tensor] = record
         with contextlib.suppress(TypeError):  # the class may refuse to be subclassed
             tensor.__class__ = _marking_class(type(tensor))
 
 
-def warn_rehearsed_close(label: str, arena_line: RawLine) -> None:
+def warn_dry_run_close(label: str, arena_line: Line) -> None:
     lines = [f"dry run: this {label} would have been closed.", *line_table(("closed", arena_line))]
     warn_once("\n".join(lines), native.user_line())

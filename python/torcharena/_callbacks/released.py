@@ -1,11 +1,11 @@
 """What a released tensor turns into, and what it says when it is used."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from .._errors import ReleasedError
-from .._lines import RawLine, line_table
+from .._lines import Line, line_table
 from .._loader.extension import native
 
 _READABLE = frozenset(
@@ -23,39 +23,35 @@ _READABLE = frozenset(
 )
 
 
-class Epitaph(NamedTuple):
-    dtype: str
-    shape: list[int] | None
-    born: RawLine | None
-    released: RawLine
-    by: str
-    variable: str
-
-    @property
-    def noun(self) -> str:
-        shape = "" if self.shape is None else f" of shape {tuple(self.shape)}"
-        return f"{self.dtype} tensor{shape}"
-
-    def explain(self, verb: str) -> str:
-        remedy = {
-            "locals": f"To use it after the block, write keep({self.variable or '...'}) inside it.",
-            "all": 'release="all" takes stored tensors too. To spare one, keep() it in the block.',
-            "adopt": "The arena had adopted it. To use it after the block, do not adopt it.",
-            "release": "Call release() after its last use, or clone() it first.",
-            "close": "Its owner was closed. Close that after the last use, or clone() it first.",
-        }[self.by]
-        ending = "closed" if self.by == "close" else "released"
-        lines = line_table(("born", self.born), (ending, self.released))
-        return "\n".join([f"this {self.noun} {verb}.", *lines, remedy])
+_REMEDIES = {
+    native.Cause.LOCALS: "To use it after the block, write keep({variable}) inside it.",
+    native.Cause.ALL: 'release="all" takes stored tensors too. '
+    "To spare one, keep() it in the block.",
+    native.Cause.ADOPT: "The arena had adopted it. To use it after the block, do not adopt it.",
+    native.Cause.RELEASE: "Call release() after its last use, or clone() it first.",
+    native.Cause.CLOSE: "Its owner was closed. Close that after the last use, or clone() it first.",
+}
 
 
-def released_error(epitaph: tuple[Any, ...] | None) -> ReleasedError:
-    if epitaph is None:
-        return ReleasedError("this tensor was released.")
-    return ReleasedError(Epitaph(*epitaph).explain("was released"))
+def _noun(record: native.ReleaseRecord | None) -> str:
+    if record is None:
+        return "tensor"
+    shape = "" if record.shape is None else f" of shape {tuple(record.shape)}"
+    return f"{record.dtype} tensor{shape}"
 
 
-def freed_graph_error(arena_line: RawLine) -> ReleasedError:
+def explain(record: native.ReleaseRecord, verb: str) -> str:
+    remedy = _REMEDIES[record.cause].format(variable=record.variable or "...")
+    ending = "closed" if record.cause == native.Cause.CLOSE else "released"
+    lines = line_table(("born", record.born), (ending, record.released))
+    return "\n".join([f"this {_noun(record)} {verb}.", *lines, remedy])
+
+
+def released_error(record: native.ReleaseRecord | None) -> ReleasedError:
+    return ReleasedError(explain(record, "was released") if record else "this tensor was released.")
+
+
+def freed_graph_error(arena_line: Line) -> ReleasedError:
     lines = line_table(("freed", arena_line))
     remedy = "Run backward inside the block, escape() or keep() the result, or detach() it."
     heading = "backward reached a part of the graph that free_graphs=True freed."
@@ -63,8 +59,8 @@ def freed_graph_error(arena_line: RawLine) -> ReleasedError:
 
 
 def _refuse(*uses: object) -> NoReturn:
-    epitaphs = filter(None, map(native.epitaph, native.tensors_in(uses)))
-    raise released_error(next(epitaphs, None))
+    records = filter(None, map(native.release_record, native.tensors_in(uses)))
+    raise released_error(next(records, None))
 
 
 class ReleasedTensor(torch.Tensor):
@@ -94,8 +90,7 @@ class ReleasedTensor(torch.Tensor):
         _refuse(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        epitaph = native.epitaph(self)
-        return f"<released {Epitaph(*epitaph).noun if epitaph else 'tensor'}>"
+        return f"<released {_noun(native.release_record(self))}>"
 
     def __format__(self, spec: str) -> str:
         return _refuse(self) if spec else repr(self)

@@ -7,17 +7,18 @@ import sys
 import threading
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
 
 from .._api import arena
-from .._callbacks import host
+from .._callbacks.leaks import census_listeners
 from .._loader import checks
-from .._report.model import Group, Report, Suppressions
+from .._loader.extension import native
+from .._report.model import Group, Suppressions
+from .._report.report import Report
 from . import program
 
 LEAK_EXIT_CODE = 23
-# A group kept growing if it gained members at this many moments, over this share of all births.
-FEWEST_MOMENTS = 8
+# A group kept growing if it gained members this many times, over this share of all births.
+FEWEST_BIRTH_TIMES = 8
 SHARE_IF_ALIVE = 0.1
 # One step's activations also pile up and then go, so what is gone at the end must have taken long.
 SHARE_IF_GONE = 0.4
@@ -29,33 +30,33 @@ class Watch:
     def __init__(self, options: argparse.Namespace, code: CodeType, main: ModuleType) -> None:
         self._namespace = vars(main)
         self._suppressions = Suppressions(options.suppress)
-        self._earlier: dict[object, dict[str, Any]] = {}
+        self._earlier: dict[object, native.Finding] = {}
         self._arena = arena()
         self._arena._copy_options(arena("program", limit=options.limit, release="none"), code)
-        self._arena._set_purpose("observe", options.stacks)
+        self._arena._set_purpose(native.Purpose.WHOLE_PROGRAM, options.stacks)
 
     def start(self) -> None:
-        host.presenter.take_census = self._take_census
+        census_listeners.append(self._take_census)
         self._arena.__enter__()
 
     def _take_census(self) -> None:
-        for found in self._arena._census(self._namespace)[0]:
-            known = self._earlier.get(found["born"])
+        for found in self._arena._census(self._namespace):
+            known = self._earlier.get(found.born)
             # Without a holder it may be garbage that the collector has yet to find.
-            if found["holder"] and (not known or found["span"] > known["span"]):
-                self._earlier[found["born"]] = found
+            if found.holder and (not known or found.span > known.span):
+                self._earlier[found.born] = found
 
     def finish(self) -> Report:
-        host.presenter.take_census = lambda: None
+        census_listeners.remove(self._take_census)
         gc.collect()
-        findings, births = self._arena._census(self._namespace)
+        births, findings = native.birth_count(), self._arena._census(self._namespace)
         groups = []
         for found in findings:
             if _kept_growing(found, births * SHARE_IF_ALIVE):
-                self._earlier.pop(found["born"], None)
+                self._earlier.pop(found.born, None)
                 groups.append(Group.of(found, "leak"))
             else:
-                groups.append(Group.of(found, "state" if found["is_state"] else "live"))
+                groups.append(Group.of(found, "state" if found.is_state else "live"))
         for found in self._earlier.values():
             if _kept_growing(found, births * SHARE_IF_GONE):
                 groups.append(Group.of(found, "leak"))
@@ -65,9 +66,9 @@ class Watch:
         return report
 
 
-def _kept_growing(found: dict[str, Any], least_span: float) -> bool:
-    is_expected = found["is_state"] or found["is_bounded"]
-    return not is_expected and found["moments"] >= FEWEST_MOMENTS and found["span"] >= least_span
+def _kept_growing(found: native.Finding, least_span: float) -> bool:
+    is_expected = found.is_state or found.is_bounded
+    return not is_expected and found.birth_times >= FEWEST_BIRTH_TIMES and found.span >= least_span
 
 
 def _output_path(name: str | None) -> Path | None:

@@ -1,18 +1,21 @@
 """What a report holds."""
 
-import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from .._lines import Line, RawLine, rank
-
-JSON_VERSION = 1
+from .._lines import Line
+from .._loader.extension import native
 
 Kind = Literal["leak", "state", "live"]
-History = tuple[Sequence[tuple[float, int]], Sequence[tuple[Any, ...]]]
 
+_PINNED_BY = {
+    native.PinnedBy.VIEW: "view",
+    native.PinnedBy.NUMPY: "numpy",
+    native.PinnedBy.GRAD: "grad",
+    native.PinnedBy.GRAPH: "graph",
+}
 _REMEDIES = {
     "graph": "It holds an autograd graph. Store .detach() or .item(), or pass free_graphs=True.",
     "view": "A small view pins its whole base. Store a .clone() of it.",
@@ -45,19 +48,19 @@ class Group:
     stack: tuple[Line, ...]
 
     @classmethod
-    def of(cls, found: dict[str, Any], kind: Kind) -> Self:
+    def of(cls, found: native.Finding, kind: Kind) -> Self:
         return cls(
             kind=kind,
-            born=_line(found["born"]),
-            holder=found["holder"],
-            count=found["count"],
-            direct_bytes=found["direct_bytes"],
-            pinned_count=found["pinned_count"],
-            pinned_bytes=found["pinned_bytes"],
-            pinned_by=found["via"],
-            pinned_born=_line(found["pinned_born"]),
-            bytes_per_pass=found["bytes_per_pass"],
-            stack=tuple(Line(*line) for line in found["stack"]),
+            born=found.born,
+            holder=found.holder,
+            count=found.count,
+            direct_bytes=found.direct_bytes,
+            pinned_count=found.pinned_count,
+            pinned_bytes=found.pinned_bytes,
+            pinned_by=_PINNED_BY[found.pinned_by] if found.pinned_by else None,
+            pinned_born=found.pinned_born,
+            bytes_per_pass=found.bytes_per_pass,
+            stack=tuple(found.stack),
         )
 
     @property
@@ -116,8 +119,8 @@ class Suppressions:
 
 
 @dataclass(frozen=True)
-class Report:
-    """Groups of live tensors, largest first. `str()` gives it as text."""
+class Contents:
+    """All that a report shows, in whichever form."""
 
     title: str
     groups: tuple[Group, ...]
@@ -126,70 +129,9 @@ class Report:
     arenas: tuple[ArenaRow, ...]
     rank: int | None
 
-    @classmethod
-    def of(
-        cls,
-        title: str,
-        groups: Iterable[Group],
-        suppressions: Suppressions | None = None,
-        history: History = ((), ()),
-    ) -> Self:
-        ordered = sorted(groups, key=lambda group: -group.total_bytes)
-        hidden = suppressions.hide if suppressions else lambda group: False
-        shown = tuple(group for group in ordered if group.kind != "leak" or not hidden(group))
-        timeline, rows = history
-        arenas = tuple(
-            ArenaRow(Line(*line), _line(parent), name, passes, born, released, kept, escaped, peak)
-            for line, parent, name, passes, (born, released, kept, escaped, _, peak) in rows
-        )
-        return cls(title, shown, len(ordered) - len(shown), tuple(timeline), arenas, rank())
-
     @property
     def leaks(self) -> tuple[Group, ...]:
         return self._of_kind("leak")
 
     def _of_kind(self, kind: Kind) -> tuple[Group, ...]:
         return tuple(group for group in self.groups if group.kind == kind)
-
-    def __str__(self) -> str:
-        from .text import render
-
-        return render(self)
-
-    def to_html(self) -> str:
-        """One page that needs no other file."""
-        from .page import render
-
-        return render(self)
-
-    def to_json(self) -> str:
-        """Later releases may add fields. Any other change raises `version`."""
-        summary = {
-            "count": sum(group.count for group in self.leaks),
-            "direct_bytes": sum(group.direct_bytes for group in self.leaks),
-            "pinned_bytes": sum(group.pinned_bytes for group in self.leaks),
-            "suppressed_groups": self.suppressed,
-        }
-        document = {
-            "version": JSON_VERSION,
-            "title": self.title,
-            "rank": self.rank,
-            "summary": summary,
-            "groups": [_plain({**vars(group), "remedy": group.remedy}) for group in self.groups],
-            "arenas": [_plain(vars(row)) for row in self.arenas],
-            "timeline": [{"seconds": time, "bytes": size} for time, size in self.timeline],
-        }
-        return json.dumps(document, indent=2)
-
-
-def _line(line: RawLine | None) -> Line | None:
-    return Line(*line) if line else None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Line):
-        place = {"file": value.file, "line": value.number}
-        return {**place, "function": value.function, "source": value.source}
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value

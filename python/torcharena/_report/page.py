@@ -1,17 +1,12 @@
 """A report as one HTML page, with no script and no other file."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from .._lines import Line, rank_prefix
 from .._loader.extension import native
+from .model import ArenaRow, Contents, Group
 from .text import WAYS, summary
-
-if TYPE_CHECKING:
-    from .model import ArenaRow, Group, Report
 
 STYLE = """
 :root { color-scheme: light dark; --accent: #2f6fde; --rule: #8884; }
@@ -97,7 +92,7 @@ def _chart(timeline: Sequence[tuple[float, int]]) -> str:
     )
 
 
-def render(report: Report) -> str:
+def render(report: Contents) -> str:
     title = _text(rank_prefix(report.rank) + report.title)
     body = [f"<h1>{title}</h1><p>{_text(summary(report))}</p>"]
     if report.timeline:

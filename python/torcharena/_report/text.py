@@ -1,15 +1,10 @@
 """A report as text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from .._lines import line_table, rank_prefix
 from .._loader.extension import native
-
-if TYPE_CHECKING:
-    from .model import Group, Report
+from .model import Contents, Group
 
 MOST_GROUPS = 20
 WAYS = {
@@ -29,7 +24,7 @@ def total(groups: Sequence[Group]) -> str:
     return f"{size} in {counted(sum(group.count for group in groups), 'object')}"
 
 
-def summary(report: Report) -> str:
+def summary(report: Contents) -> str:
     leaks = report.leaks
     pinned = native.format_size(sum(group.pinned_bytes for group in leaks))
     parts = [f"{total(leaks)} leaked" if leaks else "no leaks"]
@@ -59,7 +54,7 @@ def _group(group: Group) -> Iterator[str]:
     yield f"  remedy    {group.remedy}"
 
 
-def render(report: Report) -> str:
+def render(report: Contents) -> str:
     lines, leaks = [rank_prefix(report.rank) + report.title], report.leaks
     for group in leaks[:MOST_GROUPS]:
         lines += ["", *_group(group)]

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyString};
 
 use crate::budget::parse_size;
-use crate::python::tracking::arena::Policy;
+use crate::python::tracking::Policy;
 
 /// An argument that was given, even as `None`.
 pub(super) struct Given<'py>(pub(super) Option<Bound<'py, PyAny>>);

@@ -1,17 +1,28 @@
 //! What Python calls: signatures, checks of arguments, and forwarding.
+//!
+//! It may use every other folder, and decides nothing itself. `_native.pyi` is its stub.
 
 mod arena;
 mod arguments;
 mod functions;
+mod handle;
+mod setup;
 
 use pyo3::prelude::*;
 
-pub(crate) use self::arena::Hidden;
-use super::owned::handle::Handle;
+use crate::python::census::history::{ArenaTotals, History};
+use crate::python::host;
+use crate::python::owned::Handle;
+use crate::python::tracking::Purpose;
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arena::ArenaObject>()?;
+    module.add_class::<ArenaTotals>()?;
     module.add_class::<Handle>()?;
+    module.add_class::<History>()?;
+    module.add_class::<Purpose>()?;
+    host::add_classes(module)?;
+    setup::register(module)?;
     functions::register(module)
 }

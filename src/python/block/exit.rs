@@ -2,26 +2,22 @@
 
 use std::rc::Rc;
 
-use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyRuntimeError};
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
-use pyo3::types::{PyFrame, PyTraceback};
 use rustc_hash::FxHashMap;
 
-use crate::python::block::free_graphs::Cuts;
-use crate::python::block::locals::{self, Counted};
-use crate::python::block::statement::Statement;
-use crate::python::cpython::Frame;
-use crate::python::cpython::gil::address;
-use crate::python::host::{self, OutOfMemoryError, host};
-use crate::python::owned::handle::{self, Handle};
-use crate::python::reach::saved::Graphs;
-use crate::python::reach::search::{Reach, search_all};
-use crate::python::reach::training;
-use crate::python::release::failures::Failures;
+use super::free_graphs::Cuts;
+use super::locals::{self, Counted};
+use super::out_of_memory::{clear_finished_frames, is_out_of_memory};
+use super::statement::Statement;
+use crate::python::cpython::address;
+use crate::python::host::{self, Cause, host};
+use crate::python::owned::{self, Handle};
+use crate::python::reach::{Graphs, Reach, search_all, training};
 use crate::python::release::in_use::{self, Patience};
-use crate::python::release::tombstone::{self, Cause};
-use crate::python::tracking::arena::{Arena, Policy};
-use crate::python::tracking::births::{BIRTHS, Escape, Record};
+use crate::python::release::{self, Failures, Reason};
+use crate::python::tracking::{Arena, BIRTHS, Policy, Record};
+use crate::sys::tensor::Facts;
 
 struct Exit<'a, 'py> {
     py: Python<'py>,
@@ -31,7 +27,7 @@ struct Exit<'a, 'py> {
 }
 
 /// Releases what the arena's options say. Finalizers run meanwhile, and may open arenas.
-pub(crate) fn release_members<'py>(
+pub(super) fn release_members<'py>(
     py: Python<'py>,
     arena: &Rc<Arena>,
     statement: &Statement,
@@ -53,34 +49,18 @@ pub(crate) fn release_members<'py>(
     exit.failures
 }
 
-/// Hands what is left to the enclosing arena.
-pub(crate) fn let_escape(py: Python<'_>, arena: &Rc<Arena>) {
-    let mut births = BIRTHS.write(py);
-    while let Some(member) = { arena.members.borrow().last().copied() } {
-        let foreign_bytes = births.object(py, member).map_or(0, |object| foreign_bytes(&object));
-        births.escape(arena, member, Escape { on_purpose: false, foreign_bytes });
-    }
-    arena.members.take();
-}
-
-/// The size of a storage that the pool does not count, if this tensor alone holds it.
-pub(crate) fn foreign_bytes(object: &Bound<'_, PyAny>) -> usize {
-    let Some(facts) = host::native(object).map(|tensor| tensor.facts()) else { return 0 };
-    if facts.storage_users == 1 && !facts.is_pooled() { facts.storage_bytes } else { 0 }
-}
-
 impl<'py> Exit<'_, 'py> {
     fn run(&mut self) {
         let options = &self.arena.options;
         if self.arena.has_adopted.get() {
-            let claimed = handle::claims(self.py);
+            let owned = owned::owned_tensors(self.py);
             let mut adopted = self.members(|record| record.is_adopted);
-            adopted.retain(|object| !claimed.contains(&address(object)));
-            self.force(&adopted, "adopt");
+            adopted.retain(|object| !owned.contains(&address(object)));
+            self.force(&adopted, Cause::Adopt);
         }
         if options.policy == Policy::All {
             let handles = self.members(|record| record.is_handle);
-            self.force(&handles, "all");
+            self.force(&handles, Cause::All);
         }
         self.release_locals();
         if options.policy == Policy::All {
@@ -89,15 +69,15 @@ impl<'py> Exit<'_, 'py> {
         }
         if options.free_graphs && !options.dry_run {
             let survivors = self.members(|record| !record.is_handle);
-            let cuts = Cuts::make(survivors, self.arena.first_node, self.arena.site.line);
+            let cuts = Cuts::make(survivors, self.arena.first_node, &self.arena.site.line);
             // Locals that only the graph shared are the block's alone now.
             self.release_locals();
             self.failures.add(cuts.mend());
         }
     }
 
-    fn cause(&self, by: &'static str, variable: &'static str) -> Cause {
-        Cause { by, line: self.arena.site.line, variable }
+    fn reason(&self, cause: Cause, variable: Option<Rc<str>>) -> Reason {
+        Reason { cause, line: self.arena.site.line.clone(), variable }
     }
 
     /// Newest first.
@@ -121,17 +101,20 @@ impl<'py> Exit<'_, 'py> {
         }
         let counted = locals::count(self.py, self.arena, &self.statement.endings(self.py));
         if self.arena.options.dry_run {
-            return self.rehearse_locals(&counted);
+            return self.mark_locals(&counted);
         }
         until_none_goes(counted, |local| {
-            let is_unshared = || host::native(&local.object).is_none_or(|it| it.facts().users == 1);
-            let goes = local.is_the_blocks(0) && is_unshared() && self.is_member(&local.object);
+            let is_unshared =
+                || host::native(&local.object).is_none_or(|it| it.facts().other_users() == 0);
+            let goes =
+                local.has_no_other_references(0) && is_unshared() && self.is_member(&local.object);
             if goes {
                 let outcome = match local.object.cast::<Handle>() {
-                    Ok(handle) => handle.get().close_from_anywhere(self.py),
-                    Err(_) => {
-                        tombstone::release_private(&local.object, self.cause("locals", local.name))
-                    }
+                    Ok(handle) => handle.get().close_from_any_thread(self.py),
+                    Err(_) => release::release_unshared(
+                        &local.object,
+                        self.reason(Cause::Locals, local.name.clone()),
+                    ),
                 };
                 self.failures.add(outcome);
             }
@@ -139,43 +122,41 @@ impl<'py> Exit<'_, 'py> {
         });
     }
 
-    fn rehearse_locals(&mut self, counted: &[Counted<'py>]) {
+    fn mark_locals(&mut self, counted: &[Counted<'py>]) {
         // Views are newer than their bases, so they are seen first.
         let mut views_that_go = FxHashMap::<usize, usize>::default();
-        let mut doomed = Vec::new();
+        let mut unneeded = Vec::new();
         for local in counted {
-            let facts = host::native(&local.object).map(|tensor| tensor.facts());
+            let facts = host::facts(&local.object);
             let views = views_that_go.get(&address(&local.object)).copied().unwrap_or(0);
-            // All native users together hold one reference to the Python object.
-            if local.is_the_blocks(views.min(1))
-                && facts.as_ref().is_none_or(|it| it.users == 1 + views)
+            if local.has_no_other_references(Facts::references_held_by(views))
+                && facts.as_ref().is_none_or(|it| it.other_users() == views)
             {
-                if let Some(base) = facts.and_then(|facts| facts.base) {
-                    *views_that_go.entry(base.facts().python_object).or_default() += 1;
+                if let Some(base) = facts.and_then(|facts| facts.base?.facts().python_object()) {
+                    *views_that_go.entry(base).or_default() += 1;
                 }
-                doomed.push(local);
+                unneeded.push(local);
             }
         }
-        for local in doomed {
-            self.rehearse(&local.object, self.cause("locals", local.name));
+        for local in unneeded {
+            self.mark_dry_run(&local.object, self.reason(Cause::Locals, local.name.clone()));
         }
     }
 
-    fn rehearse(&mut self, object: &Bound<'py, PyAny>, cause: Cause) {
+    fn mark_dry_run(&mut self, object: &Bound<'py, PyAny>, reason: Reason) {
         match object.cast::<Handle>() {
-            Ok(handle) => handle.get().rehearse_close(cause.line),
-            Err(_) => self.failures.add(tombstone::rehearse(object, cause)),
+            Ok(handle) => handle.get().mark_dry_run(self.py, reason.line),
+            Err(_) => self.failures.add(release::mark_dry_run(object, reason)),
         }
     }
 
-    fn force(&mut self, objects: &[Bound<'py, PyAny>], by: &'static str) {
-        let cause = self.cause(by, "");
+    fn force(&mut self, objects: &[Bound<'py, PyAny>], cause: Cause) {
+        let reason = self.reason(cause, None);
         if self.arena.options.dry_run {
-            return objects.iter().for_each(|object| self.rehearse(object, cause));
+            return objects.iter().for_each(|object| self.mark_dry_run(object, reason.clone()));
         }
-        let handles: Vec<_> = objects.iter().filter_map(|it| it.cast().ok().cloned()).collect();
-        handle::close_all(&handles, &mut self.failures);
-        self.failures.add(tombstone::force(self.py, objects, cause, Patience::Routine));
+        owned::close_all(objects, &mut self.failures);
+        self.failures.add(release::force(self.py, objects, &reason, Patience::Routine));
     }
 
     fn release_all(&mut self) -> PyResult<()> {
@@ -188,7 +169,7 @@ impl<'py> Exit<'_, 'py> {
         let handed_on = self.arena.handed_on.borrow().clone();
         spared.extend(handed_on.into_iter().filter_map(|it| Some(BIRTHS.read(py).find(py, it)?.0)));
         let mut safe = Graphs::new(py)?.needs(&spared);
-        safe.extend(spared.iter().map(address).chain(handle::claims(py)));
+        safe.extend(spared.iter().map(address).chain(owned::owned_tensors(py)));
 
         // Held weakly, so that what only a released tensor held dies by itself.
         let mut members = BIRTHS.read(py).members_of(self.arena);
@@ -199,21 +180,22 @@ impl<'py> Exit<'_, 'py> {
         let if_free = |member: (usize, u64)| {
             let births = BIRTHS.read(py);
             let (object, record) = births.find(py, member)?;
-            let is_unshared = host::native(&object)?.facts().users == 1 || lent.contains(&member.0);
-            (is_unshared && !tombstone::may_back_an_array(&object) && record.belongs_to(arena))
+            let is_unshared =
+                host::native(&object)?.facts().other_users() == 0 || lent.contains(&member.0);
+            (is_unshared && !release::may_back_an_array(&object) && record.belongs_to(arena))
                 .then_some(object)
         };
         // Each forcing looks at the other threads, so all that can go at once do.
-        self.force(&members.iter().copied().filter_map(if_free).collect::<Vec<_>>(), "all");
+        self.force(&members.iter().copied().filter_map(if_free).collect::<Vec<_>>(), Cause::All);
         until_none_goes(members, |&member| {
-            if_free(member).map(|object| self.force(&[object], "all")).is_some()
+            if_free(member).map(|object| self.force(&[object], Cause::All)).is_some()
         });
         Ok(())
     }
 }
 
-/// Releasing a view frees its base, and a result its inputs, so this repeats. Turning round each
-/// time lets a chain go in one pass whichever way it runs.
+/// Releasing a view frees its base, and a result its inputs, so this repeats. It reverses the list
+/// between rounds, so that dependency chains clear in either order.
 fn until_none_goes<T>(mut items: Vec<T>, mut goes: impl FnMut(&T) -> bool) {
     loop {
         let before = items.len();
@@ -222,30 +204,5 @@ fn until_none_goes<T>(mut items: Vec<T>, mut goes: impl FnMut(&T) -> bool) {
             return;
         }
         items.reverse();
-    }
-}
-
-fn is_out_of_memory(error: &Bound<'_, PyAny>) -> bool {
-    let is_from_stock_allocator = || {
-        error.is_exact_instance_of::<PyRuntimeError>()
-            && error
-                .str()
-                .is_ok_and(|text| text.to_string_lossy().contains("can't allocate memory"))
-    };
-    error.is_instance_of::<OutOfMemoryError>()
-        || error.is_instance_of::<PyMemoryError>()
-        || is_from_stock_allocator()
-}
-
-/// The traceback would otherwise hold every activation through a retry inside `except`.
-fn clear_finished_frames(error: &Bound<'_, PyAny>) {
-    let as_traceback =
-        |object: PyResult<_>| Bound::<PyAny>::cast_into::<PyTraceback>(object.ok()?).ok();
-    let first = as_traceback(error.getattr("__traceback__"));
-    for entry in std::iter::successors(first, |entry| as_traceback(entry.getattr("tb_next"))) {
-        let frame = entry.getattr("tb_frame").ok().and_then(|it| it.cast_into::<PyFrame>().ok());
-        if let Some(frame) = frame.filter(|frame| Frame::of(frame).has_finished()) {
-            drop(frame.call_method0("clear"));
-        }
     }
 }

@@ -4,15 +4,14 @@
 //! what is still alive. The engine skips nodes that lead to no requested input, so each new node
 //! gets edges to all that remains of what lay behind it.
 
-use std::ffi::c_void;
-use std::panic::catch_unwind;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::leaks::Line;
-use crate::python::host::{self, line_tuple, presenter};
-use crate::sys::graph::{Edge, WeakEdge, WeakTensor};
+use crate::python::host::{self, SourceLine, callbacks};
+use crate::sys::graph::{Edge, Explanation, WeakEdge, WeakTensor};
 use crate::sys::tensor::Native;
 
 struct Node {
@@ -32,7 +31,7 @@ struct Cut {
 }
 
 #[derive(Default)]
-pub(crate) struct Cuts {
+pub(super) struct Cuts {
     nodes: Vec<Node>,
     index: FxHashMap<usize, usize>,
     cuts: Vec<Cut>,
@@ -40,18 +39,15 @@ pub(crate) struct Cuts {
 
 impl Cuts {
     /// Finalizers may run.
-    pub(crate) fn make(
-        survivors: Vec<Bound<'_, PyAny>>,
-        first_node: u64,
-        line: &'static Line,
-    ) -> Self {
+    pub(super) fn make(survivors: Vec<Bound<'_, PyAny>>, first_node: u64, line: &Line) -> Self {
+        let line = &Arc::new(SourceLine::from(line));
         let (mut cuts, mut old_edges) = (Self::default(), Vec::new());
         for tensor in survivors.iter().filter_map(host::native) {
             // A base or gradient that has a Python object is a survivor, or not, in its own right.
             let facts = tensor.facts();
             let hidden = [facts.base, facts.grad].into_iter().flatten();
             for tensor in
-                [tensor].into_iter().chain(hidden.filter(|it| it.facts().python_object == 0))
+                [tensor].into_iter().chain(hidden.filter(|it| it.facts().python_object().is_none()))
             {
                 old_edges.extend(cuts.cut(tensor, first_node, line));
             }
@@ -60,10 +56,10 @@ impl Cuts {
         cuts
     }
 
-    fn cut(&mut self, tensor: Native, first_node: u64, line: &'static Line) -> Option<Edge> {
+    fn cut(&mut self, tensor: Native, first_node: u64, line: &Arc<SourceLine>) -> Option<Edge> {
         let old = Edge::of(tensor)
             .filter(|it| it.facts().sequence >= first_node && !it.facts().is_freed)?;
-        let new = Edge::freed(tensor, raise_freed, line)?;
+        let new = Edge::freed(tensor, line.clone())?;
         let node = self.map(&old, first_node);
         new.attach_to(tensor).ok()?;
         self.nodes[node].cuts.push(self.cuts.len());
@@ -108,7 +104,7 @@ impl Cuts {
     }
 
     /// Call it once all that the block will release is gone.
-    pub(crate) fn mend(self) -> PyResult<()> {
+    pub(super) fn mend(self) -> PyResult<()> {
         let alive: Vec<_> = self.nodes.iter().map(|node| node.weak.upgrade()).collect();
         let mut new_edges: Vec<_> = self.cuts.iter().map(|cut| cut.new.upgrade()).collect();
         let mut outcome = Ok(());
@@ -160,11 +156,8 @@ impl Cuts {
     }
 }
 
-unsafe extern "C" fn raise_freed(line: *const c_void) {
-    // SAFETY: `cut` passed a `&'static Line`.
-    let line = line_tuple(unsafe { &*line.cast::<Line>() });
-    let raise = |py: Python<'_>| {
-        host::presented(presenter(py).call_method1("freed_graph_error", (line,))).restore(py);
-    };
-    drop(catch_unwind(|| Python::try_attach(raise)));
+impl Explanation for SourceLine {
+    fn raise(&self) {
+        Python::try_attach(|py| callbacks(py).freed_graph_error(py, self.clone()).restore(py));
+    }
 }

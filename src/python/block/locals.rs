@@ -2,29 +2,28 @@
 
 use std::rc::Rc;
 
-use pyo3::ffi;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::python::block::statement::Ending;
-use crate::python::cpython::Place;
-use crate::python::cpython::gil::{address, each_referent, has_flag, is_a, reference_count};
-use crate::python::host::host;
-use crate::python::tracking::arena::Arena;
-use crate::python::tracking::births::{BIRTHS, Births};
+use super::statement::Ending;
+use crate::python::cpython::{
+    Place, address, each_referent, is_of_collected_class, reference_count,
+};
+use crate::python::host::is_container;
+use crate::python::tracking::{Arena, BIRTHS, Births};
 
 /// A member of the arena that the locals refer to.
-pub(crate) struct Counted<'py> {
-    pub(crate) object: Bound<'py, PyAny>,
+pub(super) struct Counted<'py> {
+    pub(super) object: Bound<'py, PyAny>,
     /// The variable through which it was found.
-    pub(crate) name: &'static str,
+    pub(super) name: Option<Rc<str>>,
     serial: u64,
     references: usize,
 }
 
 impl Counted<'_> {
     /// Whether there are no references but those counted, our own, and `excused` others.
-    pub(crate) fn is_the_blocks(&self, excused: usize) -> bool {
+    pub(super) fn has_no_other_references(&self, excused: usize) -> bool {
         reference_count(&self.object) == self.references + 1 + excused
     }
 }
@@ -35,13 +34,13 @@ struct Walk<'a, 'py> {
     /// On the value stack without a reference count to show for it: a value being returned.
     borrowed: Vec<usize>,
     containers: FxHashMap<usize, usize>,
-    to_enter: Vec<(Bound<'py, PyAny>, &'static str)>,
+    to_enter: Vec<(Bound<'py, PyAny>, Option<&'py Rc<str>>)>,
     places: FxHashMap<usize, usize>,
     counted: Vec<Counted<'py>>,
 }
 
 /// Returns the members that the locals refer to, newest first. Runs no Python code.
-pub(crate) fn count<'py>(
+pub(super) fn count<'py>(
     py: Python<'py>,
     arena: &Rc<Arena>,
     endings: &[Ending<'py>],
@@ -50,7 +49,7 @@ pub(crate) fn count<'py>(
     let mut walk = Walk {
         arena,
         births: &births,
-        borrowed: endings.iter().flat_map(|it| it.frame.borrowed_operands(it.code)).collect(),
+        borrowed: endings.iter().flat_map(|it| it.frame.borrowed_operands(py)).collect(),
         containers: FxHashMap::default(),
         to_enter: Vec::new(),
         places: FxHashMap::default(),
@@ -62,16 +61,16 @@ pub(crate) fn count<'py>(
             let object = match local.place {
                 Place::Slot(slot) => frame
                     .variable(py, slot)
-                    .filter(|slot| !slot.borrowed)
-                    .map(|slot| slot.object.to_owned()),
+                    .filter(|slot| !slot.is_borrowed)
+                    .map(|slot| slot.object),
                 Place::Name(name) => names
                     .zip(code.name(name))
                     .and_then(|(names, name)| names.get_item(name).ok()?),
             };
-            object.inspect(|object| walk.count(object, local.name, 1));
+            object.inspect(|object| walk.count(object, Some(&local.name), 1));
         }
         if let Some(snapshot) = names.filter(|_| code.is_function()) {
-            walk.count(&snapshot, "", 0);
+            walk.count(&snapshot, None, 0);
         }
     }
     while let Some((container, name)) = walk.to_enter.pop() {
@@ -83,16 +82,21 @@ pub(crate) fn count<'py>(
 
 impl<'py> Walk<'_, 'py> {
     /// Counts one reference. The caller holds `temporary` more of its own.
-    fn count(&mut self, object: &Bound<'py, PyAny>, name: &'static str, temporary: usize) {
+    fn count(&mut self, object: &Bound<'py, PyAny>, name: Option<&'py Rc<str>>, temporary: usize) {
         let address = address(object);
-        if !has_flag(object, ffi::Py_TPFLAGS_HAVE_GC) || self.borrowed.contains(&address) {
+        if !is_of_collected_class(object) || self.borrowed.contains(&address) {
             return;
         }
         if let Some(record) = self.births.get(address) {
             if record.belongs_to(self.arena) {
                 let place = *self.places.entry(address).or_insert_with(|| {
                     let (object, serial) = (object.clone(), record.serial);
-                    self.counted.push(Counted { object, name, serial, references: 0 });
+                    self.counted.push(Counted {
+                        object,
+                        name: name.cloned(),
+                        serial,
+                        references: 0,
+                    });
                     self.counted.len() - 1
                 });
                 self.counted[place].references += 1;
@@ -110,16 +114,4 @@ impl<'py> Walk<'_, 'py> {
             }
         }
     }
-}
-
-/// A cell counts too: it is the block's unless a closure that outlives the block shares it.
-pub(crate) fn is_container(object: &Bound<'_, PyAny>) -> bool {
-    let builtin = ffi::Py_TPFLAGS_LIST_SUBCLASS
-        | ffi::Py_TPFLAGS_TUPLE_SUBCLASS
-        | ffi::Py_TPFLAGS_DICT_SUBCLASS;
-    // SAFETY: the object is alive.
-    let is_set_or_cell = || unsafe {
-        ffi::PyAnySet_Check(object.as_ptr()) | ffi::PyCell_Check(object.as_ptr()) != 0
-    };
-    has_flag(object, builtin) || is_set_or_cell() || is_a(object, &host(object.py()).deque)
 }

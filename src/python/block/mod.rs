@@ -1,4 +1,14 @@
-pub(crate) mod exit;
-pub(crate) mod free_graphs;
-pub(crate) mod locals;
-pub(crate) mod statement;
+//! Entering and ending a `with arena():`, and what the user can do to its members in between.
+//!
+//! This is where it is decided what goes and what escapes. It may use every folder but `census`
+//! and `bindings`.
+
+mod exit;
+mod free_graphs;
+mod lifecycle;
+mod locals;
+pub(crate) mod members;
+mod out_of_memory;
+mod statement;
+
+pub(crate) use lifecycle::{Block, Unscoped};

@@ -4,11 +4,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrame, PyInt, PyList, PyString, PyTuple};
 use rustc_hash::FxHashMap;
 
-use super::walk::Heap;
-use crate::python::block::locals::is_container;
-use crate::python::cpython::gil::{is_a, members};
-use crate::python::cpython::{Frame, instance_dict};
-use crate::python::host::host;
+use super::walk::Walk;
+use crate::python::cpython::{fields, finished_frame, instance_dict, is_a};
+use crate::python::host::{host, is_container};
 
 /// Beyond this depth, as in a linked list, paths count as alike and their middle is left out.
 const DEEPEST: usize = 16;
@@ -17,15 +15,15 @@ const MOST_ATTRIBUTES: usize = 64;
 const LONGEST_KEY: usize = 60;
 
 pub(super) struct Paths<'a, 'py> {
-    heap: &'a Heap<'py>,
+    walk: &'a Walk<'py>,
     /// By node: its pattern and its depth.
     known: FxHashMap<usize, (usize, usize)>,
     patterns: FxHashMap<(usize, String), usize>,
 }
 
 impl<'a, 'py> Paths<'a, 'py> {
-    pub(super) fn new(heap: &'a Heap<'py>) -> Self {
-        Self { heap, known: FxHashMap::default(), patterns: FxHashMap::default() }
+    pub(super) fn new(walk: &'a Walk<'py>) -> Self {
+        Self { walk, known: FxHashMap::default(), patterns: FxHashMap::default() }
     }
 
     /// Equal for paths that differ only in indices and keys.
@@ -33,10 +31,10 @@ impl<'a, 'py> Paths<'a, 'py> {
         let unknown: Vec<_> =
             self.ancestry(node).take_while(|it| !self.known.contains_key(it)).collect();
         for &node in unknown.iter().rev() {
-            let parent = self.heap.nodes[node].parent;
+            let parent = self.walk.nodes[node].parent;
             let (above, depth) = self.known.get(&parent).copied().unwrap_or((0, 0));
             let step = if parent == node {
-                self.heap.root_names.get(&node).cloned().unwrap_or_default()
+                self.walk.root_names.get(&node).cloned().unwrap_or_default()
             } else if depth >= DEEPEST || self.namespace_owner(node).is_some() {
                 // An instance may keep its attributes in a dictionary or inline.
                 self.known.insert(node, (above, depth));
@@ -56,7 +54,7 @@ impl<'a, 'py> Paths<'a, 'py> {
     /// `None` if only native code holds the object.
     pub(super) fn path(&self, node: usize) -> Option<String> {
         let mut nodes: Vec<_> = self.ancestry(node).collect();
-        let mut path = self.heap.root_names.get(&nodes.pop()?)?.clone();
+        let mut path = self.walk.root_names.get(&nodes.pop()?)?.clone();
         for (depth, &node) in nodes.iter().rev().enumerate() {
             if depth < DEEPEST || nodes.len() - depth <= DEEPEST / 2 {
                 path += &self.step(node);
@@ -70,7 +68,7 @@ impl<'a, 'py> Paths<'a, 'py> {
     /// Whether the path runs through a deque with a `maxlen`, which stops growing by itself.
     pub(super) fn is_bounded(&self, node: usize) -> bool {
         self.ancestry(node).any(|node| {
-            let object = &self.heap.nodes[node].object;
+            let object = &self.walk.nodes[node].object;
             let deque = &host(object.py()).deque;
             let limit =
                 || deque.bind(object.py()).getattr("maxlen")?.call_method1("__get__", (object,));
@@ -80,12 +78,12 @@ impl<'a, 'py> Paths<'a, 'py> {
 
     /// The node, then each one above it.
     fn ancestry(&self, node: usize) -> impl Iterator<Item = usize> + use<'a, 'py> {
-        let nodes = &self.heap.nodes;
+        let nodes = &self.walk.nodes;
         std::iter::successors(Some(node), |&node| Some(nodes[node].parent).filter(|&it| it != node))
     }
 
     fn is_collection(&self, node: usize) -> bool {
-        let object = &self.heap.nodes[node].object;
+        let object = &self.walk.nodes[node].object;
         match self.namespace_owner(node) {
             Some(_) => object.len().is_ok_and(|len| len > MOST_ATTRIBUTES),
             None => is_container(object),
@@ -94,8 +92,8 @@ impl<'a, 'py> Paths<'a, 'py> {
 
     /// The object whose `__dict__` this node is.
     fn namespace_owner(&self, node: usize) -> Option<usize> {
-        let node = &self.heap.nodes[node];
-        let owner = &self.heap.nodes[node.parent].object;
+        let node = &self.walk.nodes[node];
+        let owner = &self.walk.nodes[node.parent].object;
         let is_its =
             node.object.is_exact_instance_of::<PyDict>() && instance_dict(owner)?.is(&node.object);
         is_its.then_some(node.parent)
@@ -103,9 +101,9 @@ impl<'a, 'py> Paths<'a, 'py> {
 
     /// Whether it is a module's `_parameters`, `_buffers` or `_modules`, whose keys read as attributes.
     fn is_registry(&self, node: usize) -> bool {
-        let node = &self.heap.nodes[node];
+        let node = &self.walk.nodes[node];
         let owner =
-            &self.heap.nodes[self.namespace_owner(node.parent).unwrap_or(node.parent)].object;
+            &self.walk.nodes[self.namespace_owner(node.parent).unwrap_or(node.parent)].object;
         let name = instance_dict(owner).and_then(|names| key_of(&names, &node.object));
         is_a(owner, &host(owner.py()).module)
             && name
@@ -115,8 +113,8 @@ impl<'a, 'py> Paths<'a, 'py> {
 
     /// What leads from a node's parent to it.
     fn step(&self, node: usize) -> String {
-        let above = self.heap.nodes[node].parent;
-        let (parent, child) = (&self.heap.nodes[above].object, &self.heap.nodes[node].object);
+        let above = self.walk.nodes[node].parent;
+        let (parent, child) = (&self.walk.nodes[above].object, &self.walk.nodes[node].object);
         if self.namespace_owner(node).is_some()
             || (child.is_instance_of::<PyDict>() && self.is_registry(node))
         {
@@ -149,7 +147,7 @@ impl<'a, 'py> Paths<'a, 'py> {
         }
         let attribute = instance_dict(parent).and_then(|names| text(&key_of(&names, child)?));
         let member = || {
-            Some(members(parent).iter().find(|it| it.holds(child))?.name.to_string_lossy().into())
+            Some(fields(parent).iter().find(|it| it.holds(child))?.name.to_string_lossy().into())
         };
         match attribute.or_else(member) {
             Some(name) => format!(".{name}"),
@@ -159,13 +157,10 @@ impl<'a, 'py> Paths<'a, 'py> {
 }
 
 fn special_step(parent: &Bound<'_, PyAny>, child: &Bound<'_, PyAny>) -> String {
-    let py = parent.py();
-    if let Ok(frame) = parent.cast::<PyFrame>().map(Frame::of)
-        && let Some(code) = frame.code(py).filter(|_| frame.has_finished())
-        && let Some(slot) = (0..code.slots())
-            .find(|&it| frame.variable(py, it).is_some_and(|it| it.object.is(child)))
+    if let Some(frame) = parent.cast::<PyFrame>().ok().and_then(finished_frame)
+        && let Some((name, _)) = frame.variables.iter().find(|(_, object)| object.is(child))
     {
-        return format!(".f_locals['{}']", code.slot_name(slot));
+        return format!(".f_locals['{name}']");
     }
     let class = |object: &Bound<'_, PyAny>| {
         object.get_type().name().map(|it| it.to_string()).unwrap_or_default()

@@ -1,70 +1,14 @@
-//! Walks the heap breadth first, so that each object is reached by its shortest path.
+//! Walks the live objects breadth first, so that each object is reached by its shortest path.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::PyDict;
 use rustc_hash::FxHashSet;
 
 use crate::leaks::Via;
-use crate::python::cpython::gil::{address, can_refer, each_referent, is_a};
-use crate::python::cpython::{Origin, Thread};
+use crate::python::cpython::{address, can_refer, each_referent, is_a};
 use crate::python::host::{self, host};
-use crate::python::reach::saved::Graphs;
+use crate::python::reach::{Graphs, Variable, globals_of_users_modules, named, variables};
 use crate::sys::object::to_python;
-
-pub(crate) struct Variable<'py> {
-    pub(crate) object: Bound<'py, PyAny>,
-    name: String,
-    is_users: bool,
-}
-
-/// The variables of every running function, and the globals of the user's.
-pub(crate) fn variables(py: Python<'_>) -> Vec<Variable<'_>> {
-    let threads = [Thread::attached(py)].into_iter().chain(Thread::others(py));
-    let (mut found, mut namespaces) = (Vec::new(), Vec::<Bound<PyDict>>::new());
-    for frame in threads.flat_map(Thread::frames) {
-        let Some(code) = frame.code(py) else { continue };
-        let is_users = code.origin() == Origin::User;
-        for index in 0..code.slots() {
-            let Some(slot) = frame.variable(py, index) else { continue };
-            let mut add = |object: &Bound<'_, PyAny>| {
-                let (object, name) =
-                    (object.clone().unbind().into_bound(py), code.slot_name(index).into());
-                found.push(Variable { object, name, is_users });
-            };
-            if code.is_cell(index) { each_referent(&slot.object, add) } else { add(&slot.object) }
-        }
-        let own = [frame.names(py).filter(|_| !code.is_function()), frame.globals(py)];
-        namespaces.extend(own.into_iter().flatten().filter(|_| is_users).map(|it| it.to_owned()));
-    }
-    let mut seen = FxHashSet::default();
-    for namespace in namespaces.iter().filter(|namespace| seen.insert(address(namespace))) {
-        found.extend(named(namespace, true));
-    }
-    found
-}
-
-fn named<'py>(namespace: &Bound<'py, PyDict>, is_users: bool) -> Vec<Variable<'py>> {
-    let variable = |(name, object): (Bound<'py, PyAny>, _)| {
-        let name = name.cast_exact::<PyString>().ok()?.to_string_lossy().into_owned();
-        Some(Variable { object, name, is_users })
-    };
-    namespace.iter().filter_map(variable).collect()
-}
-
-fn globals_of_users_modules<'py>(modules: &Bound<'py, PyDict>) -> Vec<Variable<'py>> {
-    let globals = |module: Variable<'py>| {
-        let names = module.object.cast::<PyModule>().ok()?.dict();
-        let file = names.get_item("__file__").ok()??.cast_into_exact::<PyString>().ok()?;
-        let is_users = Origin::of(names.py(), &file.to_string_lossy()) == Origin::User;
-        let globals = is_users.then(|| named(&names, true))?.into_iter();
-        let qualified = move |it: Variable<'py>| Variable {
-            name: format!("{}.{}", module.name, it.name),
-            ..it
-        };
-        Some(globals.filter(|it| !it.object.is_instance_of::<PyModule>()).map(qualified))
-    };
-    named(modules, false).into_iter().filter_map(globals).flatten().collect()
-}
 
 pub(super) struct Node<'py> {
     pub(super) object: Bound<'py, PyAny>,
@@ -78,7 +22,7 @@ pub(super) struct Node<'py> {
     is_graph_node: bool,
 }
 
-pub(super) struct Heap<'py> {
+pub(super) struct Walk<'py> {
     py: Python<'py>,
     pub(super) nodes: Vec<Node<'py>>,
     /// By node. A root without a name is held by native code.
@@ -92,9 +36,9 @@ pub(super) struct Heap<'py> {
     graphs: Graphs<'py>,
 }
 
-impl<'py> Heap<'py> {
+impl<'py> Walk<'py> {
     /// `may_inspect` says whether a tensor's graph can be read without racing another thread.
-    pub(super) fn walk(
+    pub(super) fn from_variables(
         py: Python<'py>,
         globals: Option<&Bound<'py, PyDict>>,
         may_inspect: &impl Fn(usize) -> bool,
@@ -105,7 +49,7 @@ impl<'py> Heap<'py> {
             array.and_then(|class| Some((class.clone().unbind(), class.getattr("base").ok()?)));
         let (nodes, root_names, seen) = Default::default();
         let graphs = Graphs::new(py)?;
-        let mut heap =
+        let mut walk =
             Self { py, nodes, root_names, seen, followed: 0, followed_natively: 0, array, graphs };
 
         let mut roots = variables(py);
@@ -117,14 +61,14 @@ impl<'py> Heap<'py> {
         for variables in [users, globals_of_users_modules(&modules), named(&modules, false), others]
         {
             for Variable { object, name, .. } in variables {
-                if heap.add_root(&object) {
-                    heap.root_names.insert(heap.nodes.len() - 1, name);
+                if walk.add_root(&object) {
+                    walk.root_names.insert(walk.nodes.len() - 1, name);
                 }
             }
-            heap.follow_python_references();
+            walk.follow_python_references();
         }
-        heap.follow_native_references(may_inspect);
-        Ok(heap)
+        walk.follow_native_references(may_inspect);
+        Ok(walk)
     }
 
     /// Says whether the object is new to the walk.
@@ -158,7 +102,7 @@ impl<'py> Heap<'py> {
     }
 
     fn follow_tensor(&mut self, index: usize, object: &Bound<'py, PyAny>) {
-        let Some(facts) = host::native(object).map(|tensor| tensor.facts()) else { return };
+        let Some(facts) = host::facts(object) else { return };
         for (related, via) in [(facts.base, Via::View), (facts.grad, Via::Grad)] {
             if let Some(related) = related.and_then(|it| to_python(self.py, it).ok()) {
                 self.add(&related, index, Some(via));

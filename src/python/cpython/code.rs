@@ -1,7 +1,10 @@
 //! What is worked out once for each code object, and kept with it.
 
-use std::cell::{Cell, OnceCell};
+use std::any::Any;
+use std::cell::OnceCell;
 use std::ffi::{c_int, c_void};
+use std::rc::Rc;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use pyo3::exceptions::PyImportError;
@@ -10,11 +13,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCode, PyString, PyTuple};
 
 use super::bytecode::{self, Bytecode};
-use super::with_block::Block;
-use super::{Frame, Thread};
+use super::gil::{AnyThreadWithGil, CollectorPaused, Gil};
 use crate::leaks::{Line, Lines};
-use crate::python::cpython::gil::Gil;
-use crate::python::host::host;
+use crate::sys::assert_layout;
 
 const CELL: u8 = 0x40;
 const FREE: u8 = 0x80;
@@ -36,6 +37,11 @@ struct Layout {
     length: c_int,
 }
 
+assert_layout!(
+    Layout, 80, file: 0, name: 8, slot_names: 16, names: 24, constants: 32, exception_table: 40,
+    slot_kinds: 48, slots: 56, stack_size: 60, flags: 64, first_line: 68, length: 72
+);
+
 unsafe extern "C" {
     fn ta_code_layout(code: *mut PyObject, layout: *mut Layout);
     fn ta_code_extra_index(free: unsafe extern "C" fn(*mut c_void)) -> isize;
@@ -53,12 +59,20 @@ pub(crate) enum Origin {
     User,
 }
 
+/// Path prefixes, by which a file's [`Origin`] is known.
+pub(crate) struct CodeFolders {
+    pub(crate) internal: Vec<String>,
+    pub(crate) library: Vec<String>,
+}
+
+static FOLDERS: OnceLock<CodeFolders> = OnceLock::new();
+
 impl Origin {
-    pub(crate) fn of(py: Python<'_>, file: &str) -> Self {
+    pub(crate) fn of(file: &str) -> Self {
         let is_under = |paths: &[String]| paths.iter().any(|path| file.starts_with(path));
-        match host(py) {
-            host if is_under(&host.internal_paths) => Self::Internal,
-            host if is_under(&host.library_paths) => Self::Library,
+        match FOLDERS.get() {
+            Some(folders) if is_under(&folders.internal) => Self::Internal,
+            Some(folders) if is_under(&folders.library) => Self::Library,
             _ => Self::User,
         }
     }
@@ -73,25 +87,28 @@ pub(crate) enum Role {
     Other,
 }
 
-struct Notes {
+struct CodeInfo {
     layout: Layout,
     origin: Origin,
     role: Role,
-    file: &'static str,
-    function: &'static str,
-    lines: OnceCell<Box<[Cell<Option<&'static Line>>]>>,
-    blocks: OnceCell<Vec<Block>>,
+    file: Rc<str>,
+    function: Rc<str>,
+    lines: OnceCell<Box<[OnceCell<Line>]>>,
+    analysis: OnceCell<Box<dyn Any>>,
     depths: OnceCell<Vec<u32>>,
 }
 
 static EXTRA_INDEX: AtomicIsize = AtomicIsize::new(-1);
 static LINES: Gil<Lines> = Gil::new(Lines::new());
 
-pub(crate) fn prepare(py: Python<'_>) -> PyResult<()> {
-    unsafe extern "C" fn free(notes: *mut c_void) {
-        if !notes.is_null() {
+// SAFETY: lines are copied and dropped only under the GIL.
+unsafe impl AnyThreadWithGil for Lines {}
+
+pub(crate) fn prepare(py: Python<'_>, folders: CodeFolders) -> PyResult<()> {
+    unsafe extern "C" fn free(info: *mut c_void) {
+        if !info.is_null() {
             // SAFETY: `annotate` boxed it, and its code object is going.
-            drop(unsafe { Box::from_raw(notes.cast::<Notes>()) });
+            drop(unsafe { Box::from_raw(info.cast::<CodeInfo>()) });
         }
     }
     // SAFETY: the GIL is held.
@@ -100,6 +117,7 @@ pub(crate) fn prepare(py: Python<'_>) -> PyResult<()> {
         return Err(PyImportError::new_err("other extensions have taken every code-object slot"));
     }
     EXTRA_INDEX.store(index, Relaxed);
+    FOLDERS.get_or_init(|| folders);
     bytecode::load_opcodes(py)
 }
 
@@ -108,7 +126,7 @@ pub(crate) fn prepare(py: Python<'_>) -> PyResult<()> {
 pub(crate) struct Code<'py> {
     py: Python<'py>,
     object: *mut PyObject,
-    notes: &'py Notes,
+    info: &'py CodeInfo,
 }
 
 impl<'py> Code<'py> {
@@ -116,40 +134,40 @@ impl<'py> Code<'py> {
     /// `object` must be a code object that outlives the result.
     #[inline]
     pub(super) unsafe fn of(py: Python<'py>, object: *mut PyObject) -> Option<Self> {
-        // SAFETY: the extra slot holds null or our notes, which live as long as the code.
-        let notes = unsafe {
-            let known = ta_code_extra(object, EXTRA_INDEX.load(Relaxed)).cast::<Notes>();
+        // SAFETY: the extra slot holds null or our info, which live as long as the code.
+        let info = unsafe {
+            let known = ta_code_extra(object, EXTRA_INDEX.load(Relaxed)).cast::<CodeInfo>();
             known.as_ref().or_else(|| annotate(py, object))?
         };
-        Some(Self { py, object, notes })
+        Some(Self { py, object, info })
     }
 
     pub(crate) fn origin(self) -> Origin {
-        self.notes.origin
+        self.info.origin
     }
 
     pub(crate) fn role(self) -> Role {
-        self.notes.role
+        self.info.role
     }
 
     pub(crate) fn is_generator(self) -> bool {
-        self.notes.layout.flags & (ffi::CO_GENERATOR | ffi::CO_ASYNC_GENERATOR) != 0
+        self.info.layout.flags & (ffi::CO_GENERATOR | ffi::CO_ASYNC_GENERATOR) != 0
     }
 
     pub(crate) fn can_suspend(self) -> bool {
-        self.is_generator() || self.notes.layout.flags & ffi::CO_COROUTINE != 0
+        self.is_generator() || self.info.layout.flags & ffi::CO_COROUTINE != 0
     }
 
     pub(crate) fn is_function(self) -> bool {
-        self.notes.layout.flags & ffi::CO_OPTIMIZED != 0
+        self.info.layout.flags & ffi::CO_OPTIMIZED != 0
     }
 
     pub(crate) fn slots(self) -> usize {
-        self.notes.layout.slots as usize
+        self.info.layout.slots as usize
     }
 
-    pub(crate) fn slot_name(self, index: usize) -> &'static str {
-        self.item(self.notes.layout.slot_names, index).map_or("", |name| intern(&name))
+    pub(crate) fn slot_name(self, index: usize) -> Rc<str> {
+        self.item(self.info.layout.slot_names, index).map(|name| text(&name)).unwrap_or_default()
     }
 
     pub(crate) fn is_cell(self, slot: usize) -> bool {
@@ -161,41 +179,45 @@ impl<'py> Code<'py> {
     }
 
     pub(crate) fn name(self, index: usize) -> Option<Bound<'py, PyAny>> {
-        self.item(self.notes.layout.names, index)
+        self.item(self.info.layout.names, index)
     }
 
-    pub(super) fn name_text(self, index: usize) -> &'static str {
-        self.name(index).map_or("", |name| intern(&name))
+    pub(super) fn name_text(self, index: usize) -> Rc<str> {
+        self.name(index).map(|name| text(&name)).unwrap_or_default()
     }
 
     pub(super) fn nested(self, constant: usize) -> Option<Self> {
-        let code = self.item(self.notes.layout.constants, constant)?.cast_into::<PyCode>().ok()?;
+        let code = self.item(self.info.layout.constants, constant)?.cast_into::<PyCode>().ok()?;
         // SAFETY: this code object keeps its constants alive.
         unsafe { Self::of(self.py, code.as_ptr()) }
     }
 
+    pub(super) fn file(self) -> &'py str {
+        &self.info.file
+    }
+
     #[inline]
-    pub(crate) fn line(self, position: usize) -> &'static Line {
-        let units = self.notes.layout.length as usize;
-        let lines = self.notes.lines.get_or_init(|| vec![Cell::new(None); units + 1].into());
-        let known = &lines[position.min(units)];
-        known.get().unwrap_or_else(|| {
+    pub(crate) fn line(self, position: usize) -> &'py Line {
+        let units = self.info.layout.length as usize;
+        let lines = self.info.lines.get_or_init(|| vec![OnceCell::new(); units + 1].into());
+        lines[position.min(units)].get_or_init(|| {
             // SAFETY: the code is alive.
-            let number =
-                unsafe { ffi::PyCode_Addr2Line(self.object.cast(), 2 * position as c_int) };
-            known.set(Some(self.numbered(number)));
-            self.numbered(number)
+            self.numbered(unsafe {
+                ffi::PyCode_Addr2Line(self.object.cast(), 2 * position as c_int)
+            })
         })
     }
 
-    pub(crate) fn blocks(self) -> &'py [Block] {
-        self.notes.blocks.get_or_init(|| Block::all_in(&self.bytecode()))
+    /// Keeps what a higher module works out about the code. There is room for one type.
+    #[inline]
+    pub(super) fn analysis<T: Any>(self, analyse: impl FnOnce() -> T) -> Option<&'py T> {
+        self.info.analysis.get_or_init(|| Box::new(analyse())).downcast_ref()
     }
 
     /// How many values are on the stack as the instruction at `position` begins.
     pub(super) fn depth_at(self, position: usize) -> usize {
-        let most = self.notes.layout.stack_size as usize;
-        let depths = self.notes.depths.get_or_init(|| self.bytecode().depths());
+        let most = self.info.layout.stack_size as usize;
+        let depths = self.info.depths.get_or_init(|| self.bytecode().depths());
         depths.get(position).map_or(most, |&depth| most.min(depth as usize))
     }
 
@@ -203,7 +225,7 @@ impl<'py> Code<'py> {
         // SAFETY: the code is alive. The first is a new reference, and the second is borrowed.
         let (code, table) = unsafe {
             let code = Bound::from_owned_ptr_or_err(self.py, ta_code_bytes(self.object));
-            (code.ok(), Bound::from_borrowed_ptr(self.py, self.notes.layout.exception_table))
+            (code.ok(), Bound::from_borrowed_ptr(self.py, self.info.layout.exception_table))
         };
         fn bytes<'a>(object: Option<&'a Bound<'_, PyAny>>) -> &'a [u8] {
             object.and_then(|object| object.cast::<PyBytes>().ok()).map_or(&[], |b| b.as_bytes())
@@ -211,14 +233,14 @@ impl<'py> Code<'py> {
         Bytecode::decode(self.py, bytes(code.as_ref()), bytes(Some(&table)))
     }
 
-    fn numbered(self, number: c_int) -> &'static Line {
-        let number = if number > 0 { number } else { self.notes.layout.first_line };
-        LINES.write(self.py).get(self.notes.file, number as u32, self.notes.function)
+    fn numbered(self, number: c_int) -> Line {
+        let number = if number > 0 { number } else { self.info.layout.first_line };
+        LINES.write(self.py).get(&self.info.file, number as u32, &self.info.function)
     }
 
     fn slot_kind(self, slot: usize) -> u8 {
         // SAFETY: there is a kind for each slot.
-        if slot < self.slots() { unsafe { *self.notes.layout.slot_kinds.add(slot) } } else { FREE }
+        if slot < self.slots() { unsafe { *self.info.layout.slot_kinds.add(slot) } } else { FREE }
     }
 
     fn item(self, tuple: *mut PyObject, index: usize) -> Option<Bound<'py, PyAny>> {
@@ -229,69 +251,46 @@ impl<'py> Code<'py> {
 }
 
 #[cold]
-unsafe fn annotate(py: Python<'_>, object: *mut PyObject) -> Option<&Notes> {
+unsafe fn annotate(py: Python<'_>, object: *mut PyObject) -> Option<&CodeInfo> {
     // SAFETY: the caller passes a code object, and the shim fills every field.
     let (file, function, layout) = unsafe {
         let mut layout: Layout = std::mem::zeroed();
         ta_code_layout(object, &mut layout);
-        let text = |string| intern(&Borrowed::from_ptr(py, string));
+        let text = |string| text(&Borrowed::from_ptr(py, string));
         (text(layout.file), text(layout.name), layout)
     };
-    let origin = Origin::of(py, file);
-    let role = match function {
+    let origin = Origin::of(&file);
+    let role = match &*function {
         "__enter__" | "__aenter__" => Role::Enter,
         "enter_context" | "enter_async_context" => Role::EnterOnStack,
         _ => Role::Other,
     };
-    let (lines, blocks, depths) = Default::default();
-    let notes = Box::new(Notes { layout, origin, role, file, function, lines, blocks, depths });
-    let notes = Box::into_raw(notes);
+    let (lines, analysis, depths) = Default::default();
+    let info = Box::new(CodeInfo { layout, origin, role, file, function, lines, analysis, depths });
+    let info = Box::into_raw(info);
     // SAFETY: the code object takes the box over, or else we take it back.
     unsafe {
-        if ta_code_set_extra(object, EXTRA_INDEX.load(Relaxed), notes.cast()) == 0 {
-            return notes.as_ref();
+        if ta_code_set_extra(object, EXTRA_INDEX.load(Relaxed), info.cast()) == 0 {
+            return info.as_ref();
         }
         ffi::PyErr_Clear();
-        drop(Box::from_raw(notes));
+        drop(Box::from_raw(info));
     }
     None
 }
 
-fn intern(string: &Bound<'_, PyAny>) -> &'static str {
+fn text(string: &Bound<'_, PyAny>) -> Rc<str> {
     // A path that is not UTF-8 makes an exception object on the way to its lossy form.
-    let _paused = crate::python::cpython::gil::CollectorPaused::new(string.py());
-    let text = string.cast::<PyString>().map(|string| string.to_string_lossy()).unwrap_or_default();
-    LINES.write(string.py()).name(&text)
+    let _paused = CollectorPaused::new(string.py());
+    string.cast::<PyString>().map(|string| string.to_string_lossy()).unwrap_or_default().into()
 }
 
-pub(crate) fn first_line(code: &Bound<'_, PyCode>) -> Option<&'static Line> {
+pub(crate) fn first_line(code: &Bound<'_, PyCode>) -> Option<Line> {
     // SAFETY: the argument keeps the code alive.
     unsafe { Code::of(code.py(), code.as_ptr()) }.map(|code| code.numbered(0))
 }
 
-/// The innermost line that is the user's, or failing that a library's other than torch.
-/// `trusted_file` counts as the user's even if it is installed.
-#[inline]
-pub(crate) fn user_line(py: Python<'_>, trusted_file: Option<&'static str>) -> &'static Line {
-    let mut best: Option<(Frame, Code)> = None;
-    for frame in Thread::attached(py).frames() {
-        let Some(code) = frame.code(py) else { continue };
-        let is_trusted = trusted_file.is_some_and(|file| std::ptr::eq(file, code.notes.file));
-        if code.origin() == Origin::User || is_trusted {
-            return code.line(frame.position());
-        }
-        if best.is_none_or(|(_, best)| best.origin() == Origin::Internal) {
-            best = Some((frame, code));
-        }
-    }
-    match best {
-        Some((frame, code)) => code.line(frame.position()),
-        None => LINES.write(py).get("<native code>", 0, ""),
-    }
-}
-
-/// Every line of the stack, innermost first.
-pub(crate) fn user_stack(py: Python<'_>) -> Box<[&'static Line]> {
-    let line = |frame: Frame| Some(frame.code(py)?.line(frame.position()));
-    Thread::attached(py).frames().filter_map(line).collect()
+/// Stands in where no Python code is running.
+pub(super) fn native_line(py: Python<'_>) -> Line {
+    LINES.write(py).get(&"<native code>".into(), 0, &"".into())
 }

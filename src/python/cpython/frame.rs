@@ -1,72 +1,59 @@
-//! Threads and their frames, read in place.
+//! The calling thread's frames, read in place.
 
-use std::ffi::{c_int, c_ulong, c_void};
+use std::ffi::{c_int, c_void};
 use std::iter;
+use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use pyo3::ffi::{self, PyObject, PyThreadState};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrame};
 
-use super::Code;
+use super::code::{Code, Origin, native_line};
+use crate::leaks::Line;
+
+type RawFrame = NonNull<c_void>;
 
 unsafe extern "C" {
-    fn ta_thread_frame(thread: *mut PyThreadState) -> Option<Frame>;
+    fn ta_thread_frame(thread: *mut PyThreadState) -> Option<RawFrame>;
     fn ta_thread_context(thread: *mut PyThreadState) -> *mut PyObject;
-    fn ta_thread_pthread(thread: *mut PyThreadState) -> c_ulong;
-    fn ta_thread_kernel_id(thread: *mut PyThreadState) -> c_ulong;
     fn ta_has_frame_hook() -> bool;
-    fn ta_frame_of(object: *mut PyObject) -> Frame;
-    fn ta_frame_caller(frame: Frame) -> Option<Frame>;
-    fn ta_frame_code(frame: Frame) -> *mut PyObject;
-    fn ta_frame_position(frame: Frame) -> c_int;
-    fn ta_frame_names(frame: Frame) -> *mut PyObject;
-    fn ta_frame_globals(frame: Frame) -> *mut PyObject;
-    fn ta_frame_has_finished(frame: Frame) -> bool;
-    fn ta_frame_slot(frame: Frame, index: c_int, borrowed: *mut bool) -> *mut PyObject;
-    fn ta_frame_stack_end(frame: Frame) -> c_int;
+    fn ta_frame_of(object: *mut PyObject) -> RawFrame;
+    fn ta_frame_caller(frame: RawFrame) -> Option<RawFrame>;
+    fn ta_frame_code(frame: RawFrame) -> *mut PyObject;
+    fn ta_frame_position(frame: RawFrame) -> c_int;
+    fn ta_frame_names(frame: RawFrame) -> *mut PyObject;
+    fn ta_frame_globals(frame: RawFrame) -> *mut PyObject;
+    fn ta_frame_has_finished(frame: RawFrame) -> bool;
+    fn ta_frame_slot(frame: RawFrame, index: c_int, borrowed: *mut bool) -> *mut PyObject;
+    fn ta_frame_stack_end(frame: RawFrame) -> c_int;
 }
 
-/// The calling thread, or another for as long as the GIL is held without a break.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Thread(NonNull<PyThreadState>);
+/// The calling thread, during one native call. Its Python frames cannot return before that does.
+#[derive(Clone, Copy)]
+pub(crate) struct ThisThread<'call>(NonNull<PyThreadState>, PhantomData<&'call ()>);
 
-impl Thread {
-    /// Needs no GIL: only its own thread changes a thread's frames and context.
+impl<'call> ThisThread<'call> {
     #[inline]
-    pub(crate) fn current() -> Option<Self> {
-        // SAFETY: it reads a thread-specific key, and may be called without the GIL.
-        NonNull::new(unsafe { ffi::PyGILState_GetThisThreadState() }).map(Self)
-    }
-
-    #[inline]
-    pub(crate) fn attached(_py: Python<'_>) -> Self {
+    pub(crate) fn attached(_py: Python<'call>) -> Self {
         // SAFETY: a thread that holds the GIL has a state.
-        Self(unsafe { NonNull::new_unchecked(ffi::PyThreadState_Get()) })
+        Self(unsafe { NonNull::new_unchecked(ffi::PyThreadState_Get()) }, PhantomData)
     }
 
-    pub(crate) fn others(py: Python<'_>) -> Vec<Self> {
-        // SAFETY: Python threads leave the list only while they hold the GIL.
-        let first = unsafe { ffi::PyInterpreterState_ThreadHead(ffi::PyInterpreterState_Get()) };
-        // SAFETY: as above.
-        let next =
-            |thread: &NonNull<_>| NonNull::new(unsafe { ffi::PyThreadState_Next(thread.as_ptr()) });
-        let all = iter::successors(NonNull::new(first), next).map(Self);
-        all.filter(|thread| *thread != Self::attached(py)).collect()
+    /// Needs no GIL, since only its own thread changes a thread's frames and context.
+    /// Gives `None` on a thread that Python does not know.
+    #[inline]
+    pub(crate) fn with<R>(work: impl FnOnce(ThisThread<'_>) -> R) -> Option<R> {
+        // SAFETY: it reads a thread-specific key, and may be called without the GIL.
+        let state = NonNull::new(unsafe { ffi::PyGILState_GetThisThreadState() })?;
+        Some(work(ThisThread(state, PhantomData)))
     }
 
     /// From the innermost outwards.
     #[inline]
-    pub(crate) fn frames(self) -> impl Iterator<Item = Frame> {
+    pub(crate) fn frames(self) -> impl Iterator<Item = Frame<'call>> {
         // SAFETY: see the type.
-        let mut next = unsafe { ta_thread_frame(self.0.as_ptr()) };
-        let mut started = false;
-        iter::from_fn(move || {
-            if std::mem::replace(&mut started, true) {
-                next = next?.caller();
-            }
-            next
-        })
+        unsafe { Frame::stack_of(self.0.as_ptr()) }
     }
 
     /// Identifies the `contextvars` context, of which each asyncio task has its own.
@@ -76,7 +63,7 @@ impl Thread {
         unsafe { ta_thread_context(self.0.as_ptr()) as usize }
     }
 
-    pub(crate) fn context(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    pub(crate) fn context(py: Python<'call>) -> PyResult<Bound<'call, PyAny>> {
         let thread = Self::attached(py);
         // SAFETY: the GIL is held. Copying makes the thread's context if it has none yet.
         unsafe {
@@ -87,27 +74,139 @@ impl Thread {
         }
     }
 
-    pub(crate) fn kernel_id(self) -> u64 {
-        // SAFETY: see the type.
-        unsafe { ta_thread_kernel_id(self.0.as_ptr()) }
-    }
-
-    pub(crate) fn pthread(self) -> libc::pthread_t {
-        // SAFETY: see the type.
-        unsafe { ta_thread_pthread(self.0.as_ptr()) }
+    /// A dictionary that Python clears as the thread ends, before `join` returns.
+    pub(crate) fn storage(py: Python<'call>) -> Option<Bound<'call, PyAny>> {
+        // SAFETY: the GIL is held, and the thread's state keeps its dictionary alive.
+        unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyThreadState_GetDict()) }
     }
 }
 
-/// A frame that is on a [`Thread`]'s stack. Once it may have returned, it is only good to compare.
-#[derive(Clone, Copy, PartialEq)]
-#[repr(transparent)]
-pub(crate) struct Frame(NonNull<c_void>);
+/// A frame that stays where it is for `'call`. To remember one for longer, take its [`CallId`].
+// The lifetime rejects `Python::attach(|py| ThisThread::attached(py).frames().next())`.
+#[derive(Clone, Copy)]
+pub(crate) struct Frame<'call>(RawFrame, PhantomData<&'call ()>);
 
-/// Tells one call from another for longer than a frame's address does, which is soon reused.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Call {
-    frame: Frame,
+/// Names a call, and is only good to compare. A frame's address alone is soon reused.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct CallId {
+    frame: usize,
     code: usize,
+}
+
+impl CallId {
+    pub(crate) fn of(object: &Bound<'_, PyFrame>) -> Self {
+        // SAFETY: the frame is not used once Python code has run.
+        unsafe { Frame::of(object) }.call()
+    }
+}
+
+pub(crate) struct Variable<'py> {
+    pub(crate) object: Bound<'py, PyAny>,
+    /// The frame's own slot adds nothing to the object's reference count.
+    pub(crate) is_borrowed: bool,
+}
+
+impl<'call> Frame<'call> {
+    /// # Safety
+    /// The frame's function must make no progress while the result is in use.
+    pub(super) unsafe fn of(object: &'call Bound<'_, PyFrame>) -> Self {
+        // SAFETY: the object is a frame.
+        Self(unsafe { ta_frame_of(object.as_ptr()) }, PhantomData)
+    }
+
+    /// # Safety
+    /// The thread's frames must not return while the result is in use.
+    #[inline]
+    pub(super) unsafe fn stack_of(thread: *mut PyThreadState) -> impl Iterator<Item = Self> {
+        // SAFETY: promised by the caller.
+        let mut next = unsafe { ta_thread_frame(thread) }.map(|raw| Self(raw, PhantomData));
+        // Unlike `successors`, this looks for a caller only when one is asked for.
+        let mut has_started = false;
+        iter::from_fn(move || {
+            if std::mem::replace(&mut has_started, true) {
+                next = next?.caller();
+            }
+            next
+        })
+    }
+
+    #[inline]
+    pub(crate) fn caller(self) -> Option<Self> {
+        // SAFETY: a caller outlasts its callee.
+        unsafe { ta_frame_caller(self.0) }.map(|raw| Self(raw, PhantomData))
+    }
+
+    #[inline]
+    pub(crate) fn code(self, py: Python<'call>) -> Option<Code<'call>> {
+        // SAFETY: the frame keeps its code alive.
+        unsafe { Code::of(py, ta_frame_code(self.0)) }
+    }
+
+    #[inline]
+    pub(crate) fn call(self) -> CallId {
+        // SAFETY: see the type.
+        CallId { frame: self.0.as_ptr() as usize, code: unsafe { ta_frame_code(self.0) } as usize }
+    }
+
+    /// The running instruction, in code units.
+    #[inline]
+    pub(crate) fn position(self) -> usize {
+        // SAFETY: see the type.
+        unsafe { ta_frame_position(self.0) }.max(0) as usize
+    }
+
+    pub(super) fn has_finished(self) -> bool {
+        // SAFETY: see the type.
+        unsafe { ta_frame_has_finished(self.0) }
+    }
+
+    /// The namespace of a module or class body, or a function's `locals()` snapshot.
+    pub(crate) fn names<'py>(self, py: Python<'py>) -> Option<Borrowed<'call, 'py, PyDict>> {
+        // SAFETY: the frame keeps it alive, and never replaces it.
+        unsafe { Borrowed::from_ptr_or_opt(py, ta_frame_names(self.0)) }?.cast().ok()
+    }
+
+    pub(crate) fn globals<'py>(self, py: Python<'py>) -> Option<Borrowed<'call, 'py, PyDict>> {
+        // SAFETY: as above.
+        unsafe { Borrowed::from_ptr_or_opt(py, ta_frame_globals(self.0)) }?.cast().ok()
+    }
+
+    /// A variable, by its index among the code's slots.
+    pub(crate) fn variable<'py>(self, py: Python<'py>, index: usize) -> Option<Variable<'py>> {
+        self.code(py).filter(|code| index < code.slots())?;
+        let (object, is_borrowed) = self.slot(index);
+        // SAFETY: a variable is null or a live object.
+        Some(Variable {
+            object: unsafe { Bound::from_borrowed_ptr_or_opt(py, object) }?,
+            is_borrowed,
+        })
+    }
+
+    /// The addresses on the value stack, operands of the running instruction included.
+    /// They may be of objects that the instruction has already freed.
+    pub(crate) fn operands(self, py: Python<'call>) -> impl Iterator<Item = usize> {
+        let range = self.code(py).map_or(0..0, |code| {
+            // SAFETY: see the type.
+            let saved = usize::try_from(unsafe { ta_frame_stack_end(self.0) });
+            code.slots()..saved.unwrap_or_else(|_| code.slots() + code.depth_at(self.position()))
+        });
+        range.map(move |index| self.slot(index).0 as usize)
+    }
+
+    /// The addresses on the value stack that hold no reference of their own.
+    pub(crate) fn borrowed_operands(self, py: Python<'call>) -> impl Iterator<Item = usize> {
+        // SAFETY: see the type. Versions that borrow always save the end of the stack.
+        let end = unsafe { ta_frame_stack_end(self.0) }.max(0) as usize;
+        let start = if end == 0 { 0 } else { self.code(py).map_or(end, Code::slots) };
+        let slots = (start..end).map(move |index| self.slot(index));
+        slots.filter(|(_, is_borrowed)| *is_borrowed).map(|(object, _)| object as usize)
+    }
+
+    fn slot(self, index: usize) -> (*mut PyObject, bool) {
+        let mut is_borrowed = false;
+        // SAFETY: callers stay within the frame's variables and stack.
+        (unsafe { ta_frame_slot(self.0, index as c_int, &mut is_borrowed) }, is_borrowed)
+    }
 }
 
 /// Whether something, such as `torch.compile`, is intercepting the frames of some thread.
@@ -116,91 +215,25 @@ pub(crate) fn is_under_frame_hook(_py: Python<'_>) -> bool {
     unsafe { ta_has_frame_hook() }
 }
 
-pub(crate) struct Slot<'py> {
-    pub(crate) object: Borrowed<'py, 'py, PyAny>,
-    /// The slot adds nothing to the object's reference count.
-    pub(crate) borrowed: bool,
+/// The innermost line that is the user's, or failing that a library's other than torch.
+/// `trusted_file` counts as the user's even if it is installed.
+#[inline]
+pub(crate) fn user_line(py: Python<'_>, trusted_file: Option<&str>) -> Line {
+    let mut best: Option<(Frame, Code)> = None;
+    for frame in ThisThread::attached(py).frames() {
+        let Some(code) = frame.code(py) else { continue };
+        if code.origin() == Origin::User || trusted_file == Some(code.file()) {
+            return code.line(frame.position()).clone();
+        }
+        if best.is_none_or(|(_, best)| best.origin() == Origin::Internal) {
+            best = Some((frame, code));
+        }
+    }
+    best.map_or_else(|| native_line(py), |(frame, code)| code.line(frame.position()).clone())
 }
 
-impl Frame {
-    /// Valid while the frame object is alive and its function makes no progress.
-    pub(crate) fn of(object: &Bound<'_, PyFrame>) -> Self {
-        // SAFETY: the object is a frame.
-        unsafe { ta_frame_of(object.as_ptr()) }
-    }
-
-    #[inline]
-    pub(crate) fn caller(self) -> Option<Self> {
-        // SAFETY: see the type.
-        unsafe { ta_frame_caller(self) }
-    }
-
-    #[inline]
-    pub(crate) fn code<'py>(self, py: Python<'py>) -> Option<Code<'py>> {
-        // SAFETY: the frame keeps its code alive.
-        unsafe { Code::of(py, ta_frame_code(self)) }
-    }
-
-    /// Needs no GIL.
-    #[inline]
-    pub(crate) fn call(self) -> Call {
-        // SAFETY: see the type.
-        Call { frame: self, code: unsafe { ta_frame_code(self) } as usize }
-    }
-
-    /// The running instruction, in code units.
-    #[inline]
-    pub(crate) fn position(self) -> usize {
-        // SAFETY: see the type.
-        unsafe { ta_frame_position(self) }.max(0) as usize
-    }
-
-    pub(crate) fn has_finished(self) -> bool {
-        // SAFETY: see the type.
-        unsafe { ta_frame_has_finished(self) }
-    }
-
-    /// The namespace of a module or class body, or a function's `locals()` snapshot.
-    pub(crate) fn names(self, py: Python<'_>) -> Option<Borrowed<'_, '_, PyDict>> {
-        // SAFETY: the frame keeps it alive.
-        unsafe { Borrowed::from_ptr_or_opt(py, ta_frame_names(self)) }?.cast().ok()
-    }
-
-    pub(crate) fn globals(self, py: Python<'_>) -> Option<Borrowed<'_, '_, PyDict>> {
-        // SAFETY: the frame keeps it alive.
-        unsafe { Borrowed::from_ptr_or_opt(py, ta_frame_globals(self)) }?.cast().ok()
-    }
-
-    /// A variable, by its index among the code's slots.
-    pub(crate) fn variable<'py>(self, py: Python<'py>, index: usize) -> Option<Slot<'py>> {
-        debug_assert!(self.code(py).is_some_and(|code| index < code.slots()));
-        let (object, borrowed) = self.slot(index);
-        // SAFETY: a variable is null or a live object.
-        Some(Slot { object: unsafe { Borrowed::from_ptr_or_opt(py, object) }?, borrowed })
-    }
-
-    /// The addresses on the value stack, operands of the running instruction included.
-    /// They may be of objects that the instruction has already freed.
-    pub(crate) fn operands(self, py: Python<'_>) -> impl Iterator<Item = usize> {
-        let range = self.code(py).map_or(0..0, |code| {
-            // SAFETY: see the type.
-            let saved = usize::try_from(unsafe { ta_frame_stack_end(self) });
-            code.slots()..saved.unwrap_or_else(|_| code.slots() + code.depth_at(self.position()))
-        });
-        range.map(move |index| self.slot(index).0 as usize)
-    }
-
-    /// The addresses on the value stack that hold no reference of their own.
-    pub(crate) fn borrowed_operands(self, code: Code) -> impl Iterator<Item = usize> {
-        // SAFETY: see the type. Versions that borrow always save the end of the stack.
-        let end = unsafe { ta_frame_stack_end(self) }.max(0) as usize;
-        let slots = (code.slots()..end).map(move |index| self.slot(index));
-        slots.filter(|(_, borrowed)| *borrowed).map(|(object, _)| object as usize)
-    }
-
-    fn slot(self, index: usize) -> (*mut PyObject, bool) {
-        let mut borrowed = false;
-        // SAFETY: callers stay within the frame's variables and stack.
-        (unsafe { ta_frame_slot(self, index as c_int, &mut borrowed) }, borrowed)
-    }
+/// Every line of the stack, innermost first.
+pub(crate) fn user_stack(py: Python<'_>) -> Box<[Line]> {
+    let frames = ThisThread::attached(py).frames();
+    frames.filter_map(|frame| Some(frame.code(py)?.line(frame.position()).clone())).collect()
 }

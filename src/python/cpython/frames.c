@@ -3,6 +3,7 @@
 #define Py_BUILD_CORE_MODULE
 #include <Python.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 #if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030F0000
 #error "torcharena supports CPython 3.11 to 3.14"
@@ -90,6 +91,20 @@ typedef struct {
   const char* slot_kinds;
   int slots, stack_size, flags, first_line, length;
 } Layout;
+
+#define ASSERT_OFFSET(field, offset) _Static_assert(offsetof(Layout, field) == offset, #field)
+_Static_assert(sizeof(Layout) == 80, "code.rs asserts the same numbers");
+ASSERT_OFFSET(name, 8);
+ASSERT_OFFSET(slot_names, 16);
+ASSERT_OFFSET(names, 24);
+ASSERT_OFFSET(constants, 32);
+ASSERT_OFFSET(exception_table, 40);
+ASSERT_OFFSET(slot_kinds, 48);
+ASSERT_OFFSET(slots, 56);
+ASSERT_OFFSET(stack_size, 60);
+ASSERT_OFFSET(flags, 64);
+ASSERT_OFFSET(first_line, 68);
+ASSERT_OFFSET(length, 72);
 
 void ta_code_layout(PyCodeObject* code, Layout* layout) {
   *layout = (Layout){code->co_filename,     code->co_name,

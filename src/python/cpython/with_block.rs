@@ -3,9 +3,10 @@
 use std::cell::OnceCell;
 use std::iter;
 use std::ops::Range;
+use std::rc::Rc;
 
-use super::Code;
 use super::bytecode::{Bytecode, Instruction};
+use super::code::Code;
 
 /// Where a variable lives.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,10 +18,10 @@ pub(crate) enum Place {
 
 pub(crate) struct Local {
     pub(crate) place: Place,
-    pub(crate) name: &'static str,
+    pub(crate) name: Rc<str>,
 }
 
-pub(crate) struct Block {
+pub(crate) struct WithBlock {
     /// The instructions that call `__enter__`, or await `__aenter__`.
     pub(crate) entry: Range<usize>,
     body: Vec<Range<usize>>,
@@ -33,9 +34,17 @@ enum Access {
     Write,
 }
 
-impl Block {
+impl<'py> Code<'py> {
+    /// In the order in which they open.
+    #[inline]
+    pub(crate) fn with_blocks(self) -> &'py [WithBlock] {
+        self.analysis(|| WithBlock::all_in(&self.bytecode())).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl WithBlock {
     /// The body of a `with` is whatever its `__exit__` would be told the exceptions of.
-    pub(super) fn all_in(Bytecode(code): &Bytecode) -> Vec<Self> {
+    fn all_in(Bytecode(code): &Bytecode) -> Vec<Self> {
         let calls_exit = |handler: &usize| {
             code.get(handler + 1).is_some_and(|next| next.name == "WITH_EXCEPT_START")
         };
@@ -163,7 +172,7 @@ fn accesses(code: Code, instruction: &Instruction) -> Vec<(Place, Access)> {
     }
 }
 
-fn globals_read(code: Code) -> Vec<&'static str> {
+fn globals_read(code: Code) -> Vec<Rc<str>> {
     let names = |instruction: &Instruction| match instruction.name {
         "LOAD_GLOBAL" => vec![code.name_text(instruction.argument >> 1)],
         "LOAD_NAME" => vec![code.name_text(instruction.argument)],

@@ -1,40 +1,43 @@
 //! What happens when a thread first calls the library, at each later call, and as it ends.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use pyo3::ffi;
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::python::cpython::gil::Gil;
+use super::payload::Payload;
+use crate::python::cpython::{AnyThreadWithGil, Gil, ThisThread};
 use crate::python::host::ArenaError;
-use crate::python::owned::payload::Held;
-use crate::python::release::in_use::Patience;
-use crate::python::release::tombstone;
-use crate::python::tracking::arena::GENERATION;
+use crate::python::release::{self, in_use::Patience};
 use crate::python::tracking::current;
-use crate::scope::Home;
+use crate::python::tracking::generation::Generation;
+use crate::scope::{Owner, ReleaseQueue};
 
-/// By lane.
-static HOMES: Gil<FxHashMap<usize, Arc<Home<Held>>>> =
-    Gil::new(FxHashMap::with_hasher(FxBuildHasher));
+type Queue = Arc<ReleaseQueue<Payload>>;
 
-/// Lives in the thread's state, which Python clears on that thread before `join` returns.
+/// By thread.
+struct Queues(FxHashMap<usize, Queue>);
+
+// SAFETY: a queue is `Send`, and gives out owner tokens only on its own thread.
+unsafe impl AnyThreadWithGil for Queues {}
+
+static QUEUES: Gil<Queues> = Gil::new(Queues(FxHashMap::with_hasher(FxBuildHasher)));
+
+/// Lives in the thread's state, so that it is dropped as the thread ends.
 #[pyclass(frozen)]
 struct Sentinel {
-    lane: usize,
-    generation: u64,
+    thread: usize,
+    generation: Generation,
 }
 
 impl Drop for Sentinel {
     fn drop(&mut self) {
         // After a fork and at exit, one thread clears the states of all.
-        if self.lane == current::id() && self.generation == GENERATION.load(Relaxed) {
+        if self.thread == current::thread_id() && !self.generation.is_inherited() {
             Python::try_attach(|py| {
-                drain(py, true);
-                HOMES.write(py).remove(&self.lane);
-                current::destroy(py);
+                own_queue(py).inspect(|queue| release_all(py, queue.close()));
+                QUEUES.write(py).0.remove(&self.thread);
+                current::unregister_thread(py);
             });
         }
     }
@@ -42,39 +45,44 @@ impl Drop for Sentinel {
 
 #[inline]
 pub(crate) fn register(py: Python<'_>) -> PyResult<()> {
-    if current::id() == 0 { register_new(py) } else { Ok(()) }
+    if current::thread_id() == 0 { register_new(py) } else { Ok(()) }
 }
 
 #[cold]
 fn register_new(py: Python<'_>) -> PyResult<()> {
-    // SAFETY: the GIL is held, and the thread's state keeps its dictionary alive.
-    let state = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyThreadState_GetDict()) };
-    let state = state.ok_or_else(|| ArenaError::new_err("this thread has no Python state"))?;
-    current::create(py);
-    let sentinel = Sentinel { lane: current::id(), generation: GENERATION.load(Relaxed) };
-    state.set_item("torcharena.sentinel", sentinel)
+    let storage = ThisThread::storage(py)
+        .ok_or_else(|| ArenaError::new_err("this thread has no Python state"))?;
+    current::register_thread(py);
+    let sentinel = Sentinel { thread: current::thread_id(), generation: Generation::current() };
+    storage.set_item("torcharena.sentinel", sentinel)
 }
 
-pub(crate) fn home(py: Python<'_>) -> PyResult<Arc<Home<Held>>> {
+pub(super) fn release_queue(py: Python<'_>) -> PyResult<Queue> {
     register(py)?;
-    Ok(HOMES.write(py).entry(current::id()).or_insert_with(Home::here).clone())
+    let mut queues = QUEUES.write(py);
+    Ok(queues.0.entry(current::thread_id()).or_insert_with(ReleaseQueue::for_this_thread).clone())
 }
 
 /// Runs the releases that had to wait. Every public function starts with it.
 #[inline]
-pub(crate) fn catch_up(py: Python<'_>) -> PyResult<()> {
-    if HOMES.read(py).get(&current::id()).is_some_and(|home| home.has_mail()) {
-        drain(py, false);
+pub(crate) fn run_deferred(py: Python<'_>) -> PyResult<()> {
+    if QUEUES.read(py).0.get(&current::thread_id()).is_some_and(|queue| queue.has_values()) {
+        release_queued(py);
     }
-    tombstone::finish_waiting(py, Patience::Routine)
+    release::finish_pending(py, Patience::Routine)
 }
 
-/// The call that drains the queue did not ask for these frees, so it does not get their errors.
-pub(crate) fn drain(py: Python<'_>, for_the_last_time: bool) {
-    let home = HOMES.read(py).get(&current::id()).cloned();
-    for owner in home.map(|home| home.collect(for_the_last_time)).unwrap_or_default() {
-        if let Err(error) = owner.release() {
-            error.write_unraisable(py, None);
-        }
+pub(crate) fn release_queued(py: Python<'_>) {
+    own_queue(py).inspect(|queue| release_all(py, queue.drain()));
+}
+
+fn own_queue(py: Python<'_>) -> Option<Queue> {
+    QUEUES.read(py).0.get(&current::thread_id()).cloned()
+}
+
+/// The caller did not ask for these releases, so it does not get their errors.
+fn release_all(py: Python<'_>, owners: Vec<Owner<Payload>>) {
+    for error in owners.into_iter().filter_map(|owner| owner.release().err()) {
+        error.write_unraisable(py, None);
     }
 }

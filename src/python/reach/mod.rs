@@ -1,3 +1,12 @@
-pub(crate) mod saved;
-pub(crate) mod search;
+//! Finds tensors: in objects that the user passes, in live modules, and behind autograd graphs.
+//!
+//! It only reads, and runs none of the user's code. It may use `host` and `cpython`.
+
+mod saved;
+mod search;
 pub(crate) mod training;
+mod variables;
+
+pub(crate) use saved::Graphs;
+pub(crate) use search::{Found, Reach, search, search_all};
+pub(crate) use variables::{Variable, globals_of_users_modules, named, variables};

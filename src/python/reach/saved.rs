@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyFunction, PyModule, PyString, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::python::cpython::gil::{address, can_refer, each_referent, is_a};
+use crate::python::cpython::{address, can_refer, each_referent, is_a};
 use crate::python::host::{self, host};
 
 pub(crate) struct Graphs<'py> {

@@ -1,18 +1,14 @@
 //! Finds the tensors and handles in what the user passes. It runs none of the user's code.
 
-use pyo3::ffi;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 use rustc_hash::FxHashSet;
 
-use crate::python::block::locals::is_container;
-use crate::python::cpython::gil::{
-    CollectorPaused, address, can_refer, each_referent, has_flag, is_a,
+use crate::python::cpython::{
+    self, CollectorPaused, address, can_refer, each_referent, instance_dict, is_a,
 };
-use crate::python::cpython::instance_dict;
-use crate::python::host::{self, host};
-use crate::python::owned::handle::Handle;
+use crate::python::host::{self, host, is_container};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reach {
@@ -25,12 +21,12 @@ pub(crate) enum Reach {
 #[derive(Default)]
 pub(crate) struct Found<'py> {
     pub(crate) tensors: Vec<Bound<'py, PyAny>>,
-    pub(crate) handles: Vec<Bound<'py, Handle>>,
+    pub(crate) handles: Vec<Bound<'py, PyAny>>,
 }
 
 impl<'py> Found<'py> {
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Bound<'py, PyAny>> {
-        self.tensors.iter().chain(self.handles.iter().map(Bound::as_any))
+        self.tensors.iter().chain(&self.handles)
     }
 }
 
@@ -72,8 +68,8 @@ pub(crate) fn search_all<'py>(
             if !seen.contains(&(address(&object), !in_module)) {
                 found.tensors.push(object);
             }
-        } else if let Ok(handle) = object.cast::<Handle>() {
-            found.handles.push(handle.clone());
+        } else if is_a(&object, &host.handle) {
+            found.handles.push(object);
         } else if is_strict && is_a(&object, &host.optimizer) {
             let state = attribute_dict(&object, "state");
             work.extend(state.iter().flat_map(|state| state.values()).map(|it| (it, false)));
@@ -89,7 +85,7 @@ pub(crate) fn search_all<'py>(
     found
 }
 
-pub(crate) fn attribute_dict<'py>(
+pub(super) fn attribute_dict<'py>(
     object: &Bound<'py, PyAny>,
     name: &str,
 ) -> Option<Bound<'py, PyDict>> {
@@ -97,19 +93,16 @@ pub(crate) fn attribute_dict<'py>(
 }
 
 fn is_searchable(object: &Bound<'_, PyAny>) -> bool {
-    // Set on whatever derives from `Sequence` or `Mapping`, or is registered as one.
-    const SEQUENCE_OR_MAPPING: std::ffi::c_ulong = 1 << 5 | 1 << 6;
     let py = object.py();
     let is_dataclass = || {
         let marker = intern!(py, "__dataclass_fields__");
         let declares = |class: Bound<'_, PyAny>| {
-            has_flag(&class, ffi::Py_TPFLAGS_TYPE_SUBCLASS)
-                && instance_dict(&class).is_some_and(|it| it.contains(marker).unwrap_or(false))
+            instance_dict(&class).is_some_and(|it| it.contains(marker).unwrap_or(false))
         };
         object.get_type().mro().into_iter().any(declares)
     };
     is_container(object)
-        || has_flag(object, SEQUENCE_OR_MAPPING)
+        || cpython::is_sequence_or_mapping(object)
         || host(py).other_containers.iter().any(|class| is_a(object, class))
         || is_dataclass()
 }

@@ -1,22 +1,24 @@
 //! Finds the live modules, optimizers, schedulers and gradient scalers, and the state they hold.
 
-use std::panic::catch_unwind;
-
-use pyo3::ffi::{self, PyObject, PyTypeObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyType, PyWeakrefReference};
 use rustc_hash::FxHashSet;
 
-use crate::python::cpython::gil::{Gil, address, can_refer, each_referent, is_a};
-use crate::python::cpython::instance_dict;
+use super::search::{Reach, attribute_dict, search_all};
+use super::variables::variables;
+use crate::python::cpython::{
+    AnyThreadWithGil, Gil, OnAllocation, address, can_refer, class_tree, each_referent,
+    hook_allocation, instance_dict, is_a,
+};
 use crate::python::host::{self, host};
-use crate::python::reach::search::{Reach, attribute_dict, search_all};
-use crate::python::tracking::hooks::{class_tree, wrap_allocation};
 
 struct Instances {
     weak: Vec<Py<PyWeakrefReference>>,
     prune_at: usize,
 }
+
+// SAFETY: it holds only Python objects.
+unsafe impl AnyThreadWithGil for Instances {}
 
 static INSTANCES: Gil<Instances> = Gil::new(Instances { weak: Vec::new(), prune_at: 0 });
 
@@ -29,7 +31,7 @@ pub(crate) fn instances<'py>(
     for class in classes {
         for class in class_tree(class.bind(py))? {
             // With TORCHARENA=off nothing is hooked, so the scan is never saved.
-            has_new_class |= !host(py).enabled || wrap_allocation(&class, allocate_and_remember);
+            has_new_class |= !host(py).enabled || hook_allocation::<Instances>(&class);
         }
     }
     if has_new_class {
@@ -53,9 +55,7 @@ fn scan_heap(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
     // Some versions start with a few hundred frozen objects of their own.
     if collector.call_method0("get_freeze_count")?.extract::<usize>()? > 10_000 {
         objects.push(py.import("sys")?.getattr("modules")?);
-        objects.extend(
-            crate::python::census::variables(py).into_iter().map(|variable| variable.object),
-        );
+        objects.extend(variables(py).into_iter().map(|variable| variable.object));
         let mut seen: FxHashSet<_> = objects.iter().map(address).collect();
         let mut next = 0;
         while let Some(object) = objects.get(next).cloned() {
@@ -71,29 +71,17 @@ fn scan_heap(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
     Ok(objects)
 }
 
-unsafe extern "C" fn allocate_and_remember(
-    class: *mut PyTypeObject,
-    items: isize,
-) -> *mut PyObject {
-    let remember = |object: &Bound<'_, PyAny>| {
+impl OnAllocation for Instances {
+    fn allocated(object: &Bound<'_, PyAny>) {
         let py = object.py();
         let Ok(weak) = PyWeakrefReference::new(object) else { return };
         let mut known = INSTANCES.write(py);
         known.weak.push(weak.unbind());
         if known.weak.len() >= known.prune_at {
-            known.weak.retain(|weak| weak.bind(py).upgrade().is_some());
+            let all = std::mem::take(&mut known.weak).into_iter().map(|weak| weak.into_bound(py));
+            known.weak = all.filter(|weak| weak.upgrade().is_some()).map(Bound::unbind).collect();
             known.prune_at = 2 * known.weak.len() + 64;
         }
-    };
-    // SAFETY: Python calls this with the GIL held, and a zeroed instance of a Python class is whole.
-    unsafe {
-        let object = ffi::PyType_GenericAlloc(class, items);
-        if !object.is_null() {
-            drop(catch_unwind(|| {
-                Python::try_attach(|py| remember(&Borrowed::from_ptr(py, object)))
-            }));
-        }
-        object
     }
 }
 

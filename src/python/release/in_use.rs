@@ -7,13 +7,12 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
 use crate::os::threads::{self, Activity};
-use crate::python::cpython::Thread;
-use crate::python::cpython::gil::address;
+use crate::python::cpython::{OtherThread, ThisThread, address};
+use crate::sys::object::native_address;
 
 /// How long to wait for threads that are computing. What has to wait longer is tried again later.
 #[derive(Clone, Copy)]
@@ -27,8 +26,7 @@ pub(crate) enum Patience {
 /// The operands of the instruction that each other thread is in. Unlike [`InUse`] it reads no
 /// native stack, where a stale word could pass for a tensor, so it may be a reason to release.
 pub(crate) fn running_operands(py: Python<'_>) -> FxHashSet<usize> {
-    let innermost = Thread::others(py).into_iter().filter_map(|other| other.frames().next());
-    innermost.flat_map(|frame| frame.operands(py)).collect()
+    OtherThread::all(py).into_iter().flat_map(|mut other| other.operands.swap_remove(0)).collect()
 }
 
 pub(crate) struct InUse(FxHashSet<usize>);
@@ -43,21 +41,20 @@ impl InUse {
         };
         let deadline = Instant::now() + Duration::from_millis(milliseconds);
         // Our own caller holds what it asks us to release. A call further out may be using it.
-        let outer_frames = Thread::attached(py).frames().skip(1);
+        let outer_frames = ThisThread::attached(py).frames().skip(1);
         let mut words: FxHashSet<_> = outer_frames.flat_map(|frame| frame.operands(py)).collect();
-        for other in Thread::others(py).into_iter().filter(|it| it.frames().next().is_some()) {
-            words.extend(other.frames().flat_map(|frame| frame.operands(py)));
+        for other in OtherThread::all(py) {
+            words.extend(other.operands.iter().flatten());
             // The native stack shows calls that Python's does not, as through a bound method.
             loop {
-                match threads::activity(other.kernel_id()) {
+                match threads::activity(other.kernel_id) {
                     Activity::Running if Instant::now() >= deadline => return None,
                     Activity::Running => thread::sleep(Duration::from_micros(20)),
                     Activity::Parked | Activity::Unknown => break,
                     Activity::Contending { stack_pointer } => {
                         // SAFETY: a thread with Python frames needs the GIL to end.
-                        words.extend(unsafe {
-                            threads::stack_words(other.pthread(), stack_pointer)
-                        }?);
+                        words
+                            .extend(unsafe { threads::stack_words(other.pthread, stack_pointer) }?);
                         break;
                     }
                 }
@@ -67,7 +64,7 @@ impl InUse {
     }
 
     pub(crate) fn includes(&self, tensor: &Bound<'_, PyAny>) -> bool {
-        let native_handle = address(tensor) + size_of::<PyObject>();
+        let native_handle = native_address(address(tensor));
         self.0.contains(&address(tensor)) || self.0.contains(&native_handle)
     }
 }

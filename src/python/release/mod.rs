@@ -1,3 +1,14 @@
-pub(crate) mod failures;
+//! Releases tensor objects, and keeps what their errors will say.
+//!
+//! It does not choose what goes: `block` and `owned` do. It may use `tracking`, `host` and `cpython`.
+
+mod failures;
+mod forced;
 pub(crate) mod in_use;
-pub(crate) mod tombstone;
+mod record;
+mod tombstone;
+
+pub(crate) use failures::Failures;
+pub(crate) use forced::{finish_pending, force, may_back_an_array, trim};
+pub(crate) use record::{Reason, mark_dry_run, prepare, record_of, released_error};
+pub(crate) use tombstone::{is_released, release_unshared};

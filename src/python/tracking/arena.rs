@@ -3,112 +3,43 @@
 use std::cell::{Cell, RefCell};
 use std::iter;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustc_hash::FxHashMap;
+use pyo3::prelude::*;
 
-use crate::budget::{Budget, Pass, Residue};
-use crate::leaks::{Growth, Line, Timeline};
-use crate::python::cpython::Call;
-use crate::python::host::LineTuple;
-use crate::scope::{Ledger, Stats};
+use super::generation::Generation;
+use super::options::{Options, Purpose};
+use super::recorder::{Recorder, Row};
+use super::site::Site;
+use crate::budget::{Account, Budget, Pass};
+use crate::leaks::Line;
+use crate::python::cpython::CallId;
+use crate::scope::Ledger;
 use crate::sys::graph;
-
-/// Counts forks, in the child. What an earlier generation opened is not this process's to close.
-pub(crate) static GENERATION: AtomicU64 = AtomicU64::new(0);
-
-#[derive(Clone, Copy, PartialEq, Default)]
-pub(crate) enum Policy {
-    #[default]
-    Locals,
-    All,
-    None,
-}
-
-#[derive(Clone, Copy, PartialEq, Default)]
-pub(crate) enum Purpose {
-    #[default]
-    Ordinary,
-    /// `unscoped()`: hides the arenas around it.
-    Hide,
-    /// `leak_check()`.
-    Check,
-    /// `torcharena run`: current on every thread that has no other.
-    Observe,
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct Options {
-    pub(crate) name: Option<Rc<str>>,
-    pub(crate) limit: Option<usize>,
-    pub(crate) policy: Policy,
-    pub(crate) free_graphs: bool,
-    pub(crate) dry_run: bool,
-    pub(crate) purpose: Purpose,
-    pub(crate) stacks: bool,
-    /// A decorated function's line, which stands in for that of a `with`.
-    pub(crate) line: Option<&'static Line>,
-    /// For a callback that hears of no exception: the loop's frame, outside which the arena is idle.
-    pub(crate) tied_to: Option<Call>,
-}
 
 /// How an arena is tied to the call stack.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Anchor {
+pub(crate) enum Attachment {
     /// By a `with` in a frame that stays on the stack until the arena closes.
-    Running(Call),
+    Running(CallId),
     /// By a frame that may leave the stack, as a generator does. Meanwhile the arena is not current.
-    Resumable(Call),
+    Resumable(CallId),
     /// By nothing: callbacks open and close it.
     Floating,
-}
-
-type CountsByLine = FxHashMap<Option<LineTuple>, usize>;
-
-/// What all the arenas of one source line share.
-pub(crate) struct Site {
-    pub(crate) line: &'static Line,
-    pub(crate) residue: Residue,
-    pub(crate) passes: Cell<u64>,
-    /// Python objects that have outlived their pass, and their bytes outside the pool.
-    pub(crate) survivors: Cell<usize>,
-    pub(crate) foreign_bytes: Cell<usize>,
-    pub(crate) growth: RefCell<Growth>,
-    /// The pass of the last census, and how many survivors it found from each line.
-    pub(crate) last_census: Cell<Option<(u64, CountsByLine)>>,
-    pub(crate) has_warned: Cell<bool>,
-}
-
-/// One line of the arena tree in a report.
-pub(crate) struct Row {
-    pub(crate) line: &'static Line,
-    pub(crate) parent: Option<&'static Line>,
-    pub(crate) name: Option<Rc<str>>,
-    pub(crate) passes: u64,
-    pub(crate) totals: Stats,
-}
-
-/// Gathers the history for a report, in an arena that will make one and in all below it.
-pub(crate) struct Recorder {
-    pub(crate) budget: std::sync::Arc<crate::budget::Account>,
-    pub(crate) stacks: bool,
-    pub(crate) timeline: RefCell<Timeline>,
-    pub(crate) rows: RefCell<FxHashMap<usize, Row>>,
-    /// The live tensors and bytes at which an observer next takes a census.
-    pub(crate) next_census: Cell<(usize, usize)>,
 }
 
 pub(crate) struct Arena {
     pub(crate) options: Options,
     pub(crate) ledger: Ledger,
-    pub(crate) parent: Option<Rc<Arena>>,
-    pub(crate) site: &'static Site,
-    pub(crate) pass: u64,
-    pub(crate) anchor: Anchor,
+    parent: Option<Rc<Arena>>,
+    pub(crate) site: Rc<Site>,
+    /// How many arenas were opened at its site before it.
+    pub(super) pass: u64,
+    pub(super) attachment: Attachment,
     /// Identifies the thread that entered it.
-    pub(crate) lane: usize,
+    pub(crate) thread: usize,
     pub(crate) recorder: Option<Rc<Recorder>>,
-    /// The first autograd node that the block can have made.
+    /// The sequence number of the first autograd node that the block can have made.
     pub(crate) first_node: u64,
     /// The addresses of its live tensors and handles, held weakly.
     pub(crate) members: RefCell<Vec<usize>>,
@@ -116,68 +47,64 @@ pub(crate) struct Arena {
     pub(crate) handed_on: RefCell<Vec<(usize, u64)>>,
     pub(crate) has_adopted: Cell<bool>,
     /// Read without the GIL.
-    open: AtomicBool,
-    generation: u64,
+    is_open: AtomicBool,
+    generation: Generation,
 }
 
 impl Arena {
-    pub(crate) fn open(
+    #[inline]
+    pub(super) fn new(
+        py: Python<'_>,
         options: Options,
         parent: Option<Rc<Self>>,
-        site: &'static Site,
-        anchor: Anchor,
-        lane: usize,
+        line: &Line,
+        attachment: Attachment,
+        thread: usize,
     ) -> Self {
+        let site = Site::at(py, options.line.as_ref().unwrap_or(line));
         let pass = site.passes.get();
-        site.passes.set(pass + u64::from(options.purpose != Purpose::Hide));
+        site.passes.set(pass + u64::from(options.purpose != Purpose::Unscoped));
         let budget = Budget::open(
             parent.as_ref().map(|parent| &parent.ledger.budget),
             options.limit.filter(|_| !options.dry_run),
-            Some(Pass { residue: &site.residue, number: pass }),
+            Some(Pass { leftover: site.leftover, number: pass }),
         );
-        let recorder = match options.purpose {
-            Purpose::Check | Purpose::Observe => Some(Rc::new(Recorder {
-                budget: budget.account().clone(),
-                stacks: options.stacks,
-                timeline: RefCell::new(Timeline::start()),
-                rows: RefCell::default(),
-                next_census: Cell::new(match options.purpose {
-                    Purpose::Observe => (0, 0),
-                    _ => (usize::MAX, usize::MAX),
-                }),
-            })),
-            _ => parent.as_ref().and_then(|parent| parent.recorder.clone()),
-        };
+        let inherited_recorder = || parent.as_ref()?.recorder.clone();
         Self {
+            recorder: Recorder::for_arena(&options, budget.account()).or_else(inherited_recorder),
+            attachment: options.tied_to.map_or(attachment, Attachment::Resumable),
             first_node: if options.free_graphs { graph::next_sequence() } else { 0 },
             ledger: Ledger::new(budget),
             members: RefCell::default(),
             handed_on: RefCell::default(),
             has_adopted: Cell::new(false),
-            open: AtomicBool::new(true),
-            generation: GENERATION.load(Relaxed),
+            is_open: AtomicBool::new(true),
+            generation: Generation::current(),
             options,
             parent,
             site,
             pass,
-            anchor,
-            lane,
-            recorder,
+            thread,
         }
     }
 
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
-        self.open.load(Relaxed) && !self.is_inherited()
+        self.is_open.load(Relaxed) && !self.is_inherited()
     }
 
     #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
-        self.generation != GENERATION.load(Relaxed)
+        self.generation.is_inherited()
     }
 
-    pub(crate) fn mark_closed(&self) {
-        self.open.store(false, Relaxed);
+    pub(super) fn mark_closed(&self) {
+        self.is_open.store(false, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn account(&self) -> &Account {
+        self.ledger.budget.account()
     }
 
     /// This arena, then its ancestors.
@@ -185,16 +112,21 @@ impl Arena {
         iter::successors(Some(self), |arena| arena.parent.as_ref())
     }
 
-    /// Where escaping tensors go. The parent may have closed first.
-    pub(crate) fn heir(self: &Rc<Self>) -> Option<&Rc<Self>> {
+    pub(crate) fn is_within(self: &Rc<Self>, other: &Rc<Self>) -> bool {
+        self.lineage().any(|arena| Rc::ptr_eq(arena, other))
+    }
+
+    /// Where escaping tensors go. The direct parent may have closed first.
+    pub(super) fn open_parent(self: &Rc<Self>) -> Option<&Rc<Self>> {
         self.lineage().skip(1).find(|arena| arena.is_open())
     }
 
     pub(crate) fn may_have_survivors(&self) -> bool {
         let has_objects = !self.members.borrow().is_empty() || !self.handed_on.borrow().is_empty();
-        has_objects || self.ledger.budget.account().meter.live() > 0
+        has_objects || self.account().meter.live() > 0
     }
 
+    /// As a message starts.
     pub(crate) fn describe(&self) -> String {
         match &self.options.name {
             Some(name) => format!("The arena {name:?} at {}", self.site.line),
@@ -202,50 +134,16 @@ impl Arena {
         }
     }
 
-    /// Adds this pass to the arena tree of the report in the making.
+    /// Adds this pass to the arena tree of the report that is being gathered, if one is.
+    #[inline]
     pub(crate) fn record_pass(&self) {
         let Some(recorder) = &self.recorder else { return };
-        let (line, stats) = (self.site.line, self.ledger.stats());
-        let mut rows = recorder.rows.borrow_mut();
-        let row = rows.entry(line.id).or_insert_with(|| Row {
-            line,
-            parent: self.parent.as_ref().map(|parent| parent.site.line),
+        recorder.add(Row {
+            line: self.site.line.clone(),
+            parent: self.parent.as_ref().map(|parent| parent.site.line.clone()),
             name: self.options.name.clone(),
-            passes: 0,
-            totals: Stats::default(),
+            passes: 1,
+            totals: self.ledger.stats(),
         });
-        row.passes += 1;
-        row.totals.born += stats.born;
-        row.totals.released += stats.released;
-        row.totals.kept += stats.kept;
-        row.totals.escaped += stats.escaped;
-        row.totals.peak_bytes = row.totals.peak_bytes.max(stats.peak_bytes);
-    }
-}
-
-/// Never shrinks, like the lines that index it.
-pub(crate) struct Sites(Vec<Option<&'static Site>>);
-
-impl Sites {
-    pub(crate) const fn new() -> Self {
-        Self(Vec::new())
-    }
-
-    pub(crate) fn at(&mut self, line: &'static Line) -> &'static Site {
-        if self.0.len() <= line.id {
-            self.0.resize(line.id + 1, None);
-        }
-        self.0[line.id].get_or_insert_with(|| {
-            Box::leak(Box::new(Site {
-                line,
-                residue: Residue::default(),
-                passes: Cell::new(0),
-                survivors: Cell::new(0),
-                foreign_bytes: Cell::new(0),
-                growth: RefCell::default(),
-                last_census: Cell::new(None),
-                has_warned: Cell::new(false),
-            }))
-        })
     }
 }

@@ -5,26 +5,27 @@ use std::rc::Rc;
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::arena::Arena;
+use super::current;
+use super::options::{Policy, Purpose};
+use super::site::Site;
 use crate::leaks::Line;
-use crate::python::cpython;
-use crate::python::cpython::gil::{self, Gil};
-use crate::python::tracking::arena::{Arena, Policy, Purpose, Recorder, Site};
-use crate::python::tracking::current;
+use crate::python::cpython::{self, AnyThreadWithGil, Gil};
 use crate::scope::bump;
 
-#[derive(Clone, Copy)]
 pub(crate) struct Birth {
-    pub(crate) line: &'static Line,
-    pub(crate) site: &'static Site,
+    pub(crate) line: Line,
+    pub(crate) site: Rc<Site>,
     pub(crate) pass: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Record {
+    /// Its number among all births. Addresses are reused, and this is not.
     pub(crate) serial: u64,
     /// `None` for what an arena adopted but did not make.
     pub(crate) birth: Option<Birth>,
-    pub(crate) stack: Option<Box<[&'static Line]>>,
+    pub(crate) stack: Option<Box<[Line]>>,
     /// The arena that it belongs to now, and its place among that arena's members.
     pub(crate) arena: Option<Rc<Arena>>,
     position: u32,
@@ -33,7 +34,7 @@ pub(crate) struct Record {
     pub(crate) is_kept: bool,
     /// It has outlived the arena of its birth, and counts in that site's survivors.
     pub(crate) is_survivor: bool,
-    foreign_bytes: usize,
+    unpooled_bytes: usize,
 }
 
 pub(crate) struct Births {
@@ -42,40 +43,30 @@ pub(crate) struct Births {
     handles: usize,
 }
 
+// SAFETY: arenas, sites and lines are copied and dropped only under the GIL.
+unsafe impl AnyThreadWithGil for Births {}
+
 pub(crate) static BIRTHS: Gil<Births> =
     Gil::new(Births { records: FxHashMap::with_hasher(FxBuildHasher), serial: 0, handles: 0 });
 
 /// Enters a new object in the current arena, if there is one. Makes no Python object.
-/// Says whether an observer is due to take a census.
+/// Says whether `torcharena run` is due to take a census.
 ///
 /// # Safety
 /// [`Births::remove`] must be called for `address` before the object is freed.
 #[inline]
-pub(crate) unsafe fn record(py: Python<'_>, address: usize, is_handle: bool) -> bool {
-    let Some(arena) = current::current(py) else { return false };
-    let line = cpython::user_line(py, Some(arena.site.line.file));
-    let birth = Some(Birth { line, site: arena.site, pass: arena.pass });
+pub(crate) unsafe fn record_birth(py: Python<'_>, address: usize, is_handle: bool) -> bool {
+    let Some(arena) = current::arena(py) else { return false };
+    let line = cpython::user_line(py, Some(&arena.site.line.file));
+    let birth = Some(Birth { line, site: arena.site.clone(), pass: arena.pass });
     let recorder = arena.recorder.as_deref();
     let stack = recorder.filter(|recorder| recorder.stacks).map(|_| cpython::user_stack(py));
     bump(&arena.ledger.born);
     let mut births = BIRTHS.write(py);
-    let census_is_due = recorder.is_some_and(|recorder| sample(recorder, births.records.len()));
+    let census_is_due = recorder.is_some_and(|recorder| recorder.sample(births.records.len()));
     births.handles += usize::from(is_handle);
     births.insert(address, arena, Record { birth, stack, is_handle, ..Record::default() });
     census_is_due
-}
-
-#[cold]
-fn sample(recorder: &Recorder, tensors: usize) -> bool {
-    let bytes = recorder.budget.meter.live();
-    recorder.timeline.borrow_mut().record(bytes);
-    // Geometric steps: a run that grows for ever takes only a logarithm of censuses.
-    let (next_tensors, next_bytes) = recorder.next_census.get();
-    let is_due = tensors >= next_tensors || bytes >= next_bytes;
-    if is_due {
-        recorder.next_census.set((tensors + tensors / 2 + 64, bytes + bytes / 2 + (16 << 20)));
-    }
-    is_due && next_tensors > 0
 }
 
 impl Births {
@@ -99,7 +90,7 @@ impl Births {
     /// A strong reference to a recorded object, unless it is already dying.
     pub(crate) fn object<'py>(&self, py: Python<'py>, address: usize) -> Option<Bound<'py, PyAny>> {
         // SAFETY: a record is removed before its object is freed.
-        self.get(address).and_then(|_| unsafe { gil::revive(py, address) })
+        self.get(address).and_then(|_| unsafe { cpython::revive(py, address) })
     }
 
     /// Addresses and serials, newest first.
@@ -154,25 +145,26 @@ impl Births {
 
     /// Moves an object of `arena`, or of an arena inside it, to the one around `arena`.
     pub(crate) fn escape(&mut self, arena: &Rc<Arena>, address: usize, how: Escape) {
-        let holder = self.get(address).and_then(|record| record.arena.clone());
-        let Some(holder) = holder.filter(|it| it.lineage().any(|it| Rc::ptr_eq(it, arena))) else {
+        let owner = self.get(address).and_then(|record| record.arena.clone());
+        let Some(owner) = owner.filter(|it| it.is_within(arena)) else {
             return;
         };
-        self.relocate(address, arena.heir(), |record| {
-            if let Some(Birth { site, .. }) = record.birth.filter(|_| !record.is_survivor) {
-                (record.is_survivor, record.foreign_bytes) = (true, how.foreign_bytes);
+        self.relocate(address, arena.open_parent(), |record| {
+            if let Some(Birth { site, .. }) = record.birth.as_ref().filter(|_| !record.is_survivor)
+            {
+                (record.is_survivor, record.unpooled_bytes) = (true, how.unpooled_bytes);
                 site.survivors.set(site.survivors.get() + 1);
-                site.foreign_bytes.set(site.foreign_bytes.get() + how.foreign_bytes);
+                site.unpooled_bytes.set(site.unpooled_bytes.get() + how.unpooled_bytes);
             }
         });
         bump(&arena.ledger.escaped);
         if how.on_purpose {
-            self.note_handed_on(&holder, address);
+            self.note_handed_on(&owner, address);
         }
     }
 
     /// # Safety
-    /// As for [`record`].
+    /// As for [`record_birth`].
     pub(crate) unsafe fn adopt(&mut self, arena: &Rc<Arena>, address: usize, is_handle: bool) {
         arena.has_adopted.set(true);
         if self.get(address).is_none() {
@@ -222,7 +214,7 @@ impl Births {
     fn note_handed_on(&self, from: &Rc<Arena>, address: usize) {
         let Some(record) = self.get(address) else { return };
         for arena in from.lineage().filter(|arena| arena.is_open()) {
-            if arena.options.policy == Policy::All || arena.options.purpose == Purpose::Check {
+            if arena.options.policy == Policy::All || arena.options.purpose == Purpose::LeakCheck {
                 arena.handed_on.borrow_mut().push((address, record.serial));
             }
         }
@@ -231,17 +223,18 @@ impl Births {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Escape {
+    /// By `escape()`, and not by the end of the block.
     pub(crate) on_purpose: bool,
     /// Memory that it alone holds outside the pool, as on a GPU.
-    pub(crate) foreign_bytes: usize,
+    pub(crate) unpooled_bytes: usize,
 }
 
 impl Record {
     #[inline]
     fn stop_surviving(&mut self) {
-        if let Some(Birth { site, .. }) = self.birth.filter(|_| self.is_survivor) {
+        if let Some(Birth { site, .. }) = self.birth.as_ref().filter(|_| self.is_survivor) {
             site.survivors.set(site.survivors.get() - 1);
-            site.foreign_bytes.set(site.foreign_bytes.get() - self.foreign_bytes);
+            site.unpooled_bytes.set(site.unpooled_bytes.get() - self.unpooled_bytes);
             self.is_survivor = false;
         }
     }

@@ -1,5 +1,18 @@
-pub(crate) mod arena;
-pub(crate) mod births;
+//! Arenas and what is born in them: which arena is current, and the hooks that see each tensor.
+//!
+//! It records and counts, and releases nothing. It may use `host` and `cpython`.
+
+mod arena;
+mod births;
 pub(crate) mod current;
+pub(crate) mod generation;
 pub(crate) mod hooks;
+mod options;
+mod recorder;
 pub(crate) mod refusal;
+mod site;
+
+pub(crate) use arena::{Arena, Attachment};
+pub(crate) use births::{BIRTHS, Births, Escape, Record, record_birth};
+pub(crate) use options::{Options, Policy, Purpose};
+pub(crate) use site::Site;

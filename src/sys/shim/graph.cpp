@@ -20,16 +20,18 @@ using WeakNode = std::weak_ptr<Node>;
 
 namespace {
 
+using Subject = std::unique_ptr<const void, void (*)(const void*)>;
+
 struct FreedGraph final : Node {
-  FreedGraph(Raise raise, const void* subject) : raise_(raise), subject_(subject) {}
+  FreedGraph(Raise raise, Subject subject) : raise_(raise), subject_(std::move(subject)) {}
   std::string name() const override { return "FreedGraph"; }
   autograd::variable_list apply(autograd::variable_list&&) override {
-    throw_python_error(raise_, subject_);
+    throw_python_error(raise_, subject_.get());
   }
 
  private:
   Raise raise_;
-  const void* subject_;
+  Subject subject_;
 };
 
 template <typename Make>
@@ -75,13 +77,15 @@ TA_API Edge* ta_edge_of(const at::Tensor* tensor) noexcept {
   });
 }
 
-TA_API Edge* ta_edge_freed(const at::Tensor* tensor, Raise raise, const void* subject) noexcept {
+TA_API Edge* ta_edge_freed(const at::Tensor* tensor, Raise raise, const void* pointer,
+                           void (*forget)(const void*)) noexcept {
+  Subject subject(pointer, forget);
   return or_null([&] {
 #if TORCH_SINCE(2, 13)
-    auto node = c10::make_intrusive<FreedGraph>(raise, subject);
+    auto node = c10::make_intrusive<FreedGraph>(raise, std::move(subject));
 #else
     // `deleteNode` lets go of a long chain without recursing.
-    std::shared_ptr<FreedGraph> node(new FreedGraph(raise, subject), autograd::deleteNode);
+    std::shared_ptr<FreedGraph> node(new FreedGraph(raise, std::move(subject)), autograd::deleteNode);
 #endif
     const uint32_t input = node->add_input_metadata(*tensor);
     return boxed(Edge(std::move(node), input));

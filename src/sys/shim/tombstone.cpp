@@ -92,11 +92,11 @@ void register_refusal() {
 
 }  // namespace
 
-// Moves the tensor and its hooks from `object` to `heir`, which is freshly allocated, and leaves a
+// Moves the tensor and its hooks from `object` to `successor`, which is freshly allocated, and leaves a
 // tombstone. The caller holds the GIL and a reference to each.
-TA_API const char* ta_entomb(THPVariable* object, THPVariable* heir, Raise raise,
+TA_API const char* ta_entomb(THPVariable* object, THPVariable* successor, Raise raise,
                                  bool pin_storage) noexcept {
-  new (&heir->cdata) at::Tensor();
+  new (&successor->cdata) at::Tensor();
   return guarded([&] {
     register_refusal();
     c10::TensorImpl* impl = object->cdata.unsafeGetTensorImpl();
@@ -112,16 +112,16 @@ TA_API const char* ta_entomb(THPVariable* object, THPVariable* heir, Raise raise
                                                (PyObject*)object);
 #endif
 
-    heir->cdata = std::exchange(object->cdata, at::Tensor(std::move(tombstone)));
-    std::swap(heir->backward_hooks, object->backward_hooks);
-    std::swap(heir->post_accumulate_grad_hooks, object->post_accumulate_grad_hooks);
+    // A TensorImpl with other users holds one reference to its Python object, and those users come
+    // and go without the GIL. With this one it holds that reference throughout.
+    const at::Tensor user = object->cdata;
+    successor->cdata = std::exchange(object->cdata, at::Tensor(std::move(tombstone)));
+    std::swap(successor->backward_hooks, object->backward_hooks);
+    std::swap(successor->post_accumulate_grad_hooks, object->post_accumulate_grad_hooks);
     if (impl->pyobj_slot()->load_pyobj() != (PyObject*)object) return;
-    impl->pyobj_slot()->store_pyobj((PyObject*)heir);
-    // A TensorImpl with other users holds one reference to its Python object.
-    if (heir->cdata.use_count() > 1) {
-      Py_INCREF(heir);
-      Py_DECREF(object);
-    }
+    impl->pyobj_slot()->store_pyobj((PyObject*)successor);
+    Py_INCREF(successor);
+    Py_DECREF(object);
   });
 }
 

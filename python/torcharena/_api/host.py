@@ -1,4 +1,4 @@
-"""Lends the extension the classes that it must recognise, and the functions that word its news."""
+"""Lends the extension the classes that it must recognise, and the callbacks."""
 
 import atexit
 import collections
@@ -8,28 +8,31 @@ import site
 import sysconfig
 import tempfile
 import types
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from .. import _lines
-from .._api import handles as _handles
-from .._api import leaks as _leak_check
+from .. import _callbacks
+from .._callbacks.released import ReleasedTensor
 from .._loader import checks
 from .._loader.extension import native
-from . import dry_run, released
 
-presenter = types.SimpleNamespace(
-    closed_error=_handles.closed_error,
-    frame_callback=torch._C._dynamo.eval_frame.get_eval_frame_callback,
-    freed_graph_error=released.freed_graph_error,
-    rehearse_release=dry_run.rehearse_release,
-    released_error=released.released_error,
-    take_census=None,  # `torcharena run` sets it
-    warn_leak=_leak_check.warn_leak,
-    warn_once=_lines.warn_once,
-    warn_rehearsed_close=dry_run.warn_rehearsed_close,
-    warn_unclosed=_handles.warn_unclosed,
-)
+
+@dataclass
+class _Host:
+    enabled: bool
+    tensor: type
+    released_tensor: type
+    module: type
+    optimizer: type
+    stateful: Sequence[type]
+    handle: type
+    deque: type
+    other_containers: Sequence[type]
+    internal_paths: Sequence[str]
+    library_paths: Sequence[str]
+    callbacks: "native._Callbacks"
 
 
 def _folders(*paths: str) -> list[str]:
@@ -47,10 +50,10 @@ def connect() -> None:
     ]
     views = [type({}.keys()), type({}.values()), type({}.items())]
     native.connect(
-        types.SimpleNamespace(
+        _Host(
             enabled=checks.setting() != "off",
             tensor=torch.Tensor,
-            released_tensor=released.ReleasedTensor,
+            released_tensor=ReleasedTensor,
             module=torch.nn.Module,
             optimizer=torch.optim.Optimizer,
             stateful=[
@@ -59,11 +62,12 @@ def connect() -> None:
                 torch.optim.lr_scheduler.LRScheduler,
                 torch.amp.GradScaler,
             ],
+            handle=native.Handle,
             deque=collections.deque,
             other_containers=[types.SimpleNamespace, *views],
             internal_paths=[*_folders(here, plugin, torch_folder), contextlib.__file__],
             library_paths=[*_folders(*installed, sysconfig.get_path("stdlib")), *generated],
-            presenter=presenter,
+            callbacks=_callbacks,
         )
     )
     atexit.register(native.shut_down)

@@ -1,0 +1,53 @@
+//! What an arena is asked to do.
+
+use std::rc::Rc;
+
+use pyo3::prelude::*;
+
+use crate::leaks::Line;
+use crate::python::cpython::CallId;
+
+/// The `release=` argument.
+#[derive(Clone, Copy, PartialEq, Default)]
+pub(crate) enum Policy {
+    #[default]
+    Locals,
+    All,
+    None,
+}
+
+#[pyclass(
+    frozen,
+    eq,
+    from_py_object,
+    rename_all = "SCREAMING_SNAKE_CASE",
+    module = "torcharena._native"
+)]
+#[derive(Clone, Copy, PartialEq, Default)]
+pub(crate) enum Purpose {
+    #[default]
+    Ordinary,
+    /// `unscoped()`: hides the arenas around it.
+    Unscoped,
+    /// `leak_check()`.
+    LeakCheck,
+    /// `torcharena run`: current on every thread that has no other.
+    WholeProgram,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub(crate) name: Option<Rc<str>>,
+    pub(crate) limit: Option<usize>,
+    pub(crate) policy: Policy,
+    pub(crate) free_graphs: bool,
+    pub(crate) dry_run: bool,
+    pub(crate) purpose: Purpose,
+    /// Record the whole call stack of each birth.
+    pub(crate) stacks: bool,
+    /// A decorated function's line, which stands in for that of a `with`.
+    pub(crate) line: Option<Line>,
+    /// A trainer's loop. The arena is current only inside it, since an exception that ends the
+    /// loop is not reported to the callback that would close the arena.
+    pub(crate) tied_to: Option<CallId>,
+}

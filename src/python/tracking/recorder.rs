@@ -1,0 +1,86 @@
+//! Gathers the history for a report, in the arena that will make it and in all inside that.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::options::{Options, Purpose};
+use crate::budget::Account;
+use crate::leaks::{Line, Timeline};
+use crate::scope::Stats;
+
+/// The totals of all passes at one line: a row of the report's arena tree.
+pub(crate) struct Row {
+    pub(crate) line: Line,
+    pub(crate) parent: Option<Line>,
+    pub(crate) name: Option<Rc<str>>,
+    pub(crate) passes: u64,
+    pub(crate) totals: Stats,
+}
+
+pub(crate) struct Recorder {
+    account: Arc<Account>,
+    pub(super) stacks: bool,
+    timeline: RefCell<Timeline>,
+    rows: RefCell<FxHashMap<Line, Row>>,
+    /// The live tensors and bytes at which the next census is due.
+    next_census: Cell<(usize, usize)>,
+}
+
+impl Recorder {
+    /// `None` for an arena that makes no report.
+    #[inline]
+    pub(super) fn for_arena(options: &Options, account: &Arc<Account>) -> Option<Rc<Self>> {
+        let first_census = match options.purpose {
+            Purpose::WholeProgram => 0,
+            Purpose::LeakCheck => usize::MAX,
+            Purpose::Ordinary | Purpose::Unscoped => return None,
+        };
+        Some(Rc::new(Self {
+            account: account.clone(),
+            stacks: options.stacks,
+            timeline: RefCell::new(Timeline::start()),
+            rows: RefCell::default(),
+            next_census: Cell::new((first_census, first_census)),
+        }))
+    }
+
+    /// Adds a point to the timeline, and says whether a census is due.
+    #[cold]
+    pub(super) fn sample(&self, tensors: usize) -> bool {
+        let bytes = self.account.meter.live();
+        self.timeline.borrow_mut().record(bytes);
+        // Geometric steps: a run that grows for ever takes only a logarithm of censuses.
+        let (next_tensors, next_bytes) = self.next_census.get();
+        let is_due = tensors >= next_tensors || bytes >= next_bytes;
+        if is_due {
+            self.next_census.set((tensors + tensors / 2 + 64, bytes + bytes / 2 + (16 << 20)));
+        }
+        is_due && next_tensors > 0
+    }
+
+    /// Takes the figures of one pass.
+    pub(super) fn add(&self, pass: Row) {
+        let mut rows = self.rows.borrow_mut();
+        let Some(row) = rows.get_mut(&pass.line) else {
+            return drop(rows.insert(pass.line.clone(), pass));
+        };
+        row.passes += pass.passes;
+        row.totals.born += pass.totals.born;
+        row.totals.released += pass.totals.released;
+        row.totals.kept += pass.totals.kept;
+        row.totals.escaped += pass.totals.escaped;
+        row.totals.peak_bytes = row.totals.peak_bytes.max(pass.totals.peak_bytes);
+    }
+
+    /// Seconds and bytes.
+    pub(crate) fn timeline(&self) -> Vec<(f64, usize)> {
+        self.timeline.borrow().until_now(self.account.meter.live())
+    }
+
+    pub(crate) fn take_rows(&self) -> Vec<Row> {
+        self.rows.take().into_values().collect()
+    }
+}

@@ -1,0 +1,89 @@
+//! What all the passes of one `with` line share.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pyo3::prelude::*;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::budget::Leftover;
+use crate::leaks::{Growth, Level, Line};
+use crate::python::cpython::{AnyThreadWithGil, Gil};
+use crate::python::host::SourceLine;
+
+type CountsByLine = FxHashMap<Option<SourceLine>, usize>;
+
+pub(crate) struct Site {
+    pub(crate) line: Line,
+    pub(crate) leftover: &'static Leftover,
+    pub(crate) passes: Cell<u64>,
+    /// Python objects that have outlived their pass, and their bytes outside the pool.
+    pub(super) survivors: Cell<usize>,
+    pub(super) unpooled_bytes: Cell<usize>,
+    pub(crate) growth: RefCell<Growth>,
+    /// The pass of the last census, and how many survivors it found from each line.
+    pub(crate) last_census: Cell<Option<(u64, CountsByLine)>>,
+    pub(crate) has_warned: Cell<bool>,
+}
+
+struct Sites {
+    by_line: FxHashMap<u64, Rc<Site>>,
+    prune_at: usize,
+    /// From pruned sites. They are reused and never freed, since any thread's free may touch one.
+    spare_leftovers: Vec<&'static Leftover>,
+}
+
+// SAFETY: sites are copied and dropped only under the GIL.
+unsafe impl AnyThreadWithGil for Sites {}
+
+static SITES: Gil<Sites> = Gil::new(Sites {
+    by_line: FxHashMap::with_hasher(FxBuildHasher),
+    prune_at: 0,
+    spare_leftovers: Vec::new(),
+});
+
+impl Site {
+    #[inline]
+    pub(super) fn at(py: Python<'_>, line: &Line) -> Rc<Self> {
+        let mut sites = SITES.write(py);
+        sites.by_line.get(&line.id).cloned().unwrap_or_else(|| sites.add(line))
+    }
+
+    /// What earlier passes have left alive.
+    #[inline]
+    pub(crate) fn level(&self) -> Level {
+        let [blocks, bytes] = [&self.leftover.blocks, &self.leftover.bytes]
+            .map(|it| it.load(Relaxed).max(0) as usize);
+        Level { survivors: self.survivors.get() + blocks, bytes: bytes + self.unpooled_bytes.get() }
+    }
+}
+
+impl Sites {
+    #[cold]
+    fn add(&mut self, line: &Line) -> Rc<Site> {
+        if self.by_line.len() >= self.prune_at {
+            // A site can go once its code has, and all that its passes made.
+            let is_finished = |_: &u64, site: &mut Rc<Site>| {
+                Rc::strong_count(site) == 1
+                    && !site.line.has_other_users(1)
+                    && site.level().survivors == 0
+            };
+            self.spare_leftovers
+                .extend(self.by_line.extract_if(is_finished).map(|it| it.1.leftover));
+            self.prune_at = 2 * self.by_line.len() + 64;
+        }
+        let site = Rc::new(Site {
+            line: line.clone(),
+            leftover: self.spare_leftovers.pop().unwrap_or_else(|| Box::leak(Box::default())),
+            passes: Cell::new(0),
+            survivors: Cell::new(0),
+            unpooled_bytes: Cell::new(0),
+            growth: RefCell::default(),
+            last_census: Cell::new(None),
+            has_warned: Cell::new(false),
+        });
+        self.by_line.insert(line.id, site.clone());
+        site
+    }
+}

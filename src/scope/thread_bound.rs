@@ -1,0 +1,204 @@
+//! Owner tokens for a language without lifetimes: the thread is checked at run time.
+//!
+//! A value that has gone in comes out only inside an [`Owner`], which cannot leave its thread, or
+//! inside an [`Abandoned`], which cannot release it. So no caller can release on the wrong thread.
+
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use super::owner::{Owner, Release};
+
+/// What other threads have found for one thread to release.
+pub(crate) struct ReleaseQueue<T> {
+    thread: ThreadId,
+    /// `None` once the thread has ended.
+    values: Mutex<Option<Vec<T>>>,
+    has_values: AtomicBool,
+}
+
+impl<T: Release> ReleaseQueue<T> {
+    pub(crate) fn for_this_thread() -> Arc<Self> {
+        let (values, has_values) = (Mutex::new(Some(Vec::new())), AtomicBool::new(false));
+        Arc::new(Self { thread: thread::current().id(), values, has_values })
+    }
+
+    #[inline]
+    pub(crate) fn has_values(&self) -> bool {
+        self.has_values.load(Relaxed)
+    }
+
+    /// The queued tokens, or none on another thread.
+    pub(crate) fn drain(&self) -> Vec<Owner<T>> {
+        self.take_with(|values| values.as_mut().map(mem::take))
+    }
+
+    /// As [`Self::drain`], and nothing can be queued afterwards.
+    pub(crate) fn close(&self) -> Vec<Owner<T>> {
+        self.take_with(Option::take)
+    }
+
+    fn take_with(&self, take: fn(&mut Option<Vec<T>>) -> Option<Vec<T>>) -> Vec<Owner<T>> {
+        if !self.is_this_threads() {
+            return Vec::new();
+        }
+        let mut values = lock(&self.values);
+        self.has_values.store(false, Relaxed);
+        take(&mut values).into_iter().flatten().map(|value| Owner::new(value, None)).collect()
+    }
+
+    fn is_this_threads(&self) -> bool {
+        self.thread == thread::current().id()
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Unavailable {
+    /// The value has been taken out already.
+    Spent,
+    WrongThread,
+}
+
+/// A value that will never be released. Dropping this drops it.
+pub(crate) struct Abandoned<T>(T);
+
+/// Can be held and dropped anywhere, but gives out its owner token only on its own thread.
+pub(crate) struct ThreadBound<T: Release> {
+    queue: Arc<ReleaseQueue<T>>,
+    value: Mutex<Option<T>>,
+    /// Its thread has agreed to let any other claim it.
+    is_offered: bool,
+}
+
+impl<T: Release> ThreadBound<T> {
+    pub(crate) fn new(value: T, queue: Arc<ReleaseQueue<T>>) -> Self {
+        Self { queue, value: Mutex::new(Some(value)), is_offered: false }
+    }
+
+    /// Whether [`Self::take`] would succeed.
+    pub(crate) fn check(&self) -> Result<(), Unavailable> {
+        match lock(&self.value).is_some() {
+            false => Err(Unavailable::Spent),
+            true if self.queue.is_this_threads() => Ok(()),
+            true => Err(Unavailable::WrongThread),
+        }
+    }
+
+    pub(crate) fn take(&self) -> Result<Owner<T>, Unavailable> {
+        self.check()?;
+        Ok(Owner::new(self.take_anywhere()?, None))
+    }
+
+    /// Looks at the value from any thread. `look` must not use this `ThreadBound`.
+    pub(crate) fn peek<R>(&self, look: impl FnOnce(&T) -> R) -> Option<R> {
+        lock(&self.value).as_ref().map(look)
+    }
+
+    /// On its own thread, moves the value to where any thread can [`claim`](Self::claim) it.
+    pub(crate) fn offer(&self) -> Result<Self, Unavailable> {
+        self.check()?;
+        let value = Mutex::new(Some(self.take_anywhere()?));
+        Ok(Self { queue: self.queue.clone(), value, is_offered: true })
+    }
+
+    /// Moves an offered value to the thread of `queue`.
+    pub(crate) fn claim(&self, queue: Arc<ReleaseQueue<T>>) -> Result<Self, Unavailable> {
+        if !self.is_offered {
+            self.check()?;
+        }
+        Ok(Self::new(self.take_anywhere()?, queue))
+    }
+
+    pub(crate) fn abandon(&self) -> Option<Abandoned<T>> {
+        self.take_anywhere().ok().map(Abandoned)
+    }
+
+    /// Queues the value for its thread to release. Fails if that thread has ended.
+    pub(crate) fn send_to_its_thread(&self) -> Result<(), Abandoned<T>> {
+        let Ok(value) = self.take_anywhere() else { return Ok(()) };
+        let mut values = lock(&self.queue.values);
+        let Some(values) = values.as_mut() else { return Err(Abandoned(value)) };
+        values.push(value);
+        self.queue.has_values.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn take_anywhere(&self) -> Result<T, Unavailable> {
+        lock(&self.value).take().ok_or(Unavailable::Spent)
+    }
+}
+
+impl<T: Release> Drop for ThreadBound<T> {
+    fn drop(&mut self) {
+        // A leak is better than a release on the wrong thread.
+        drop(self.send_to_its_thread());
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Sender, channel};
+
+    use super::*;
+
+    struct Reporter(Sender<ThreadId>);
+
+    impl Release for Reporter {
+        type Outcome = ();
+        fn release(self) {
+            self.0.send(thread::current().id()).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_value_is_taken_once_and_only_on_its_thread() {
+        let (sender, releases) = channel();
+        let bound = ThreadBound::new(Reporter(sender), ReleaseQueue::for_this_thread());
+        let elsewhere = thread::scope(|s| s.spawn(|| bound.take().err()).join().unwrap());
+        assert_eq!(elsewhere, Some(Unavailable::WrongThread));
+        assert_eq!(bound.peek(|_| true), Some(true));
+        bound.take().unwrap().release();
+        assert_eq!(bound.take().err(), Some(Unavailable::Spent));
+        drop(bound);
+        assert_eq!(releases.iter().count(), 1);
+    }
+
+    #[test]
+    fn a_value_dropped_elsewhere_is_released_on_its_thread() {
+        let (sender, releases) = channel();
+        let queue = ReleaseQueue::for_this_thread();
+        let bound = ThreadBound::new(Reporter(sender), queue.clone());
+        thread::spawn(|| drop(bound)).join().unwrap();
+        assert!(queue.has_values() && releases.try_recv().is_err());
+        drop(queue.drain());
+        assert_eq!(releases.iter().collect::<Vec<_>>(), [thread::current().id()]);
+    }
+
+    #[test]
+    fn another_thread_can_claim_only_what_was_offered() {
+        let (sender, releases) = channel();
+        let claim = |bound: &ThreadBound<Reporter>| {
+            let work = || bound.claim(ReleaseQueue::for_this_thread())?.take().map(Owner::release);
+            thread::scope(|s| s.spawn(work).join().unwrap())
+        };
+        let bound = ThreadBound::new(Reporter(sender), ReleaseQueue::for_this_thread());
+        assert_eq!(claim(&bound), Err(Unavailable::WrongThread));
+        assert_eq!(claim(&bound.offer().unwrap()), Ok(()));
+        assert_ne!(releases.recv().unwrap(), thread::current().id());
+    }
+
+    #[test]
+    fn an_orphan_is_never_released() {
+        let (sender, releases) = channel();
+        let queue = ReleaseQueue::for_this_thread();
+        let bound = ThreadBound::new(Reporter(sender), queue.clone());
+        assert!(queue.close().is_empty());
+        assert!(bound.send_to_its_thread().is_err());
+        assert_eq!(releases.iter().count(), 0);
+    }
+}
