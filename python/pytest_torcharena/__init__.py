@@ -1,4 +1,9 @@
-"""The pytest plugin. It is a package of its own so that, until asked, it does not import torch."""
+"""The pytest plugin. It is a package of its own so that, until asked, it does not import torch.
+
+pytest loads it into every project, so it uses nothing that an old pytest or pluggy lacks.
+"""
+
+from __future__ import annotations
 
 import contextlib
 from collections.abc import Generator
@@ -23,15 +28,13 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
 
 
-def _blocks(item: pytest.Item) -> list[Any]:
-    leaks, limit = item.get_closest_marker("no_leaks"), item.get_closest_marker("memory_limit")
-    checks_leaks = leaks or item.config.getoption("torcharena_leaks")
-    if not (checks_leaks or limit):
-        return []
+def _blocks(
+    name: str, checks_leaks: bool, leaks: pytest.Mark | None, limit: pytest.Mark | None
+) -> list[Any]:
     from torcharena import arena, leak_check
 
     def limited(size: int | str) -> arena:
-        return arena(item.name, limit=size, release="none")
+        return arena(name, limit=size, release="none")
 
     blocks: list[Any] = []
     if checks_leaks:
@@ -41,16 +44,23 @@ def _blocks(item: pytest.Item) -> list[Any]:
     return blocks
 
 
-def _enter(item: pytest.Item) -> contextlib.ExitStack:
-    """Not in the hook itself: an arena that a generator opens is idle while it is suspended."""
-    stack = contextlib.ExitStack()
-    for block in _blocks(item):
-        stack.enter_context(block)
-    return stack
+@pytest.hookimpl(hookwrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, None]:
+    """Wraps `runtest`, since before pluggy 1.1 a hook wrapper cannot fail a test by itself."""
+    leaks, limit = item.get_closest_marker("no_leaks"), item.get_closest_marker("memory_limit")
+    checks_leaks = bool(leaks or item.config.getoption("torcharena_leaks"))
+    if not (checks_leaks or limit):
+        yield
+        return
+    plain = item.runtest
 
+    def checked() -> None:
+        __tracebackhide__ = True
+        with contextlib.ExitStack() as stack:
+            for block in _blocks(item.name, checks_leaks, leaks, limit):
+                stack.enter_context(block)
+            plain()
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    __tracebackhide__ = True
-    with _enter(item):
-        return (yield)
+    item.runtest = checked  # type: ignore[method-assign]
+    yield
+    item.runtest = plain  # type: ignore[method-assign]
