@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use super::operator::apply;
 use super::{Error, Operator};
-use crate::sys::interop::{from_python, to_python};
+use crate::sys::interop::{check_torch, from_python, to_python};
 use crate::sys::tensor::Native;
 
 pyo3::import_exception!(torch, OutOfMemoryError);
@@ -13,11 +13,15 @@ pyo3::import_exception!(torch, OutOfMemoryError);
 /// Runs a custom operator on `torch.Tensor` objects, without the GIL, and returns one.
 ///
 /// Inside `with arena():` the result belongs to that arena, like any other tensor.
+///
+/// Your module works with the minor version of torch that tch was built against. With any other,
+/// this raises `RuntimeError` before it touches a tensor.
 pub fn call_from_python<'py>(
     py: Python<'py>,
     operator: impl Operator,
     inputs: &[&Bound<'py, PyAny>],
 ) -> PyResult<Bound<'py, PyAny>> {
+    check_torch(py)?;
     let inputs = inputs.iter().map(|input| from_python(input)).collect::<PyResult<Vec<_>>>()?;
     let output =
         py.detach(move || apply(operator, &inputs.iter().map(Native::from).collect::<Vec<_>>()))?;

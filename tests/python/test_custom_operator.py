@@ -4,7 +4,7 @@ import pytest
 import torch
 from sparse_solve import solve
 
-from support import MIB, isolated, resident
+from support import MIB, isolated, program, resident
 from torcharena import ReleasedError, arena, is_released, release
 
 
@@ -43,6 +43,17 @@ def test_a_second_derivative_raises():
     arguments = system()
     with pytest.raises(RuntimeError, match="only once"):
         torch.autograd.grad(solve(**arguments).sum(), arguments["b"], create_graph=True)
+
+
+@pytest.mark.parametrize("version", ["2.1.0", "2.99.0+cpu"])
+def test_it_refuses_a_torch_that_it_was_not_compiled_for(version):
+    result = program(f"""
+        import torch, sparse_solve
+        torch.__version__ = {version!r}
+        sparse_solve.solve(1, *[torch.zeros(1).long()] * 2, *[torch.ones(1).double()] * 2)
+    """)
+    error = result.stderr.splitlines()[-1]
+    assert error.startswith("RuntimeError") and f"but {version} is running" in error
 
 
 @isolated

@@ -7,8 +7,3 @@
 #include "interop.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"
-
-TA_API void ta_torch_version(uint32_t* major_and_minor) noexcept {
-  major_and_minor[0] = TORCH_VERSION_MAJOR;
-  major_and_minor[1] = TORCH_VERSION_MINOR;
-}

@@ -1,7 +1,13 @@
-// Tensors to and from Python. On failure each function returns null with a Python error set.
+// Tensors to and from Python. On failure each conversion returns null with a Python error set.
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "shim.h"
+
+// The torch whose headers this was compiled with. Python may have loaded another.
+TA_API void ta_torch_version(uint32_t* major_and_minor) noexcept {
+  major_and_minor[0] = TORCH_VERSION_MAJOR;
+  major_and_minor[1] = TORCH_VERSION_MINOR;
+}
 
 TA_API at::Tensor* ta_from_python(PyObject* object) noexcept {
   HANDLE_TH_ERRORS
