@@ -3,12 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 STEPS ?= 1000000
 PROFILE ?= release
+# What `make test-matrix` runs: a Python, a torch, and the core files or the whole suite.
+MATRIX ?= 3.11/2.10/core 3.11/2.11/whole 3.11/2.12/core 3.11/2.13/core 3.11/2.14/core \
+	3.11/2.15/whole 3.11/2.16/whole 3.12/2.16/core 3.13/2.16/core 3.14/2.16/core
+INSTALLS ?= wheel sdist git
 
 # torch-sys and PyO3 find torch and Python through these.
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
-export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 # Without cached bytecode, each of the many subprocesses would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -16,28 +19,39 @@ BIN := $(VIRTUAL_ENV)/bin
 PY := $(BIN)/python
 DATA := target/example-data
 SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src extension -type f)
+MATRIX_PYTHONS := $(sort $(foreach cell,$(MATRIX),$(firstword $(subst /, ,$(cell)))))
 EXAMPLE_SOURCES := $(wildcard examples/sparse_solve/*.toml examples/sparse_solve/src/*)
 
-.PHONY: setup demo test test-rust test-python test-slow test-pythons test-install lint \
-	bench bench-rust sanitize soak wheel example-digits example-resnet18
+.PHONY: setup demo test test-rust test-python test-slow test-matrix test-wheels \
+	test-pythons test-install lint lint-workflows bench bench-rust sanitize soak example-digits \
+	example-resnet18
 
-setup: $(VENV)/.torcharena
+setup: $(VENV)/.dependencies $(VENV)/.torcharena
 
-$(VENV)/.dependencies: pyproject.toml
+include wheels/rules.mk
+
+# Enough for `make demo`.
+$(VENV)/.basics: pyproject.toml
 	test -x $(PY) || $(PYTHON) -m venv $(VENV)
 	test -x $(BIN)/uv || $(PY) -m pip install --quiet uv
+	$(BIN)/uv pip install --group build --group tch --group examples
+	touch $@
+
+$(VENV)/.dependencies: $(VENV)/.basics
 	$(BIN)/uv pip install --group dev
 	touch $@
 
-$(VENV)/.torcharena: $(VENV)/.dependencies $(SOURCES)
-	$(BIN)/maturin develop --profile $(PROFILE) --locked --uv
+# With no group named, maturin would install `dev`.
+$(VENV)/.torcharena: $(VENV)/.basics $(SOURCES)
+	$(BIN)/maturin develop --profile $(PROFILE) --locked --uv --group build
+	$(BIN)/torcharena build-adapter
 	touch $@
 
 $(VENV)/.sparse_solve: $(VENV)/.dependencies $(SOURCES) $(EXAMPLE_SOURCES)
 	cd examples/sparse_solve && $(BIN)/maturin develop --locked --uv
 	touch $@
 
-demo: setup
+demo: $(VENV)/.torcharena
 	$(PY) examples/digits.py
 	$(PY) benches/compare.py --sides stock,arena --rounds 1 fragmenting large-activations
 
@@ -56,11 +70,19 @@ test-python: setup $(VENV)/.sparse_solve
 test-slow: setup $(VENV)/.sparse_solve example-digits example-resnet18
 	$(PY) -m pytest -m slow
 
-test-pythons: $(VENV)/.dependencies
-	tests/pythons.sh
+test-matrix:
+	$(MAKE) wheels PYTHONS="$(MATRIX_PYTHONS)"
+	$(MAKE) test-wheels
+
+# Tests the wheels that are in dist/ already.
+test-wheels: $(TOOLS)/.installed $(MATRIX_PYTHONS:%=$(DOWNLOADS)/python%/bin/python)
+	CACHE=$(DOWNLOADS) tests/matrix.sh $(MATRIX)
+
+test-pythons:
+	$(MAKE) test-matrix MATRIX="$(PYTHONS:%=%/$(lastword $(TORCHES))/whole)"
 
 test-install: wheel
-	tests/install.sh
+	CACHE=$(DOWNLOADS) tests/install.sh $(OWN_PYTHON) $(INSTALLS)
 
 lint: $(VENV)/.dependencies
 	cargo fmt --all --check
@@ -70,6 +92,12 @@ lint: $(VENV)/.dependencies
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+lint-workflows: $(DOWNLOADS)/actionlint/bin/actionlint
+	PATH="$(<D):$$PATH" actionlint
+
+$(DOWNLOADS)/actionlint/bin/actionlint:
+	$(CONDA) $(DOWNLOADS)/actionlint actionlint shellcheck
 
 bench: setup
 	$(PY) benches/overhead.py
@@ -83,11 +111,6 @@ sanitize: setup
 
 soak: setup
 	PYTHONPATH=examples $(PY) benches/soak.py $(STEPS)
-
-wheel: $(VENV)/.dependencies
-	rm -rf dist
-	$(BIN)/maturin build --release --locked --out dist
-	$(BIN)/maturin sdist --out dist
 
 example-digits: setup
 	$(PY) examples/export_for_rust.py digits $(DATA)
