@@ -91,6 +91,16 @@ def free_a_stored_graph(random):
     check(losses[0] == model(), "the value of a loss whose graph was freed")
 
 
+def free_the_graph_of_a_hooked_tensor(random):
+    scale, stored = random.randrange(2, 100), []
+    with arena(free_graphs=True):
+        stored.append(torch.ones(1, requires_grad=True) * 2)
+        stored[0].register_hook(lambda gradient: gradient * scale)
+    with contextlib.suppress(ReleasedError):
+        (gradient,) = torch.autograd.grad(stored[0] * 3, stored[0])
+        check(gradient == 3 * scale, "a gradient that a survivor's hook scales")
+
+
 def free_a_graph_under_backward(random):
     depth = random.choice(DEPTHS)
     model, losses = Model(depth), queue.SimpleQueue()
@@ -111,5 +121,6 @@ ACTIONS = [
     train_releasing_all,
     train_freeing_graphs,
     free_a_stored_graph,
+    free_the_graph_of_a_hooked_tensor,
     free_a_graph_under_backward,
 ]

@@ -44,11 +44,12 @@ class Worker(threading.Thread):
         self.counts = dict.fromkeys(actions, 0)
 
     def run(self):
+        deck = []  # dealt to its end before each shuffle, so that a short run has every action
         while not self.stop.is_set():
-            # A shuffled deck, so that even a short run has every action.
-            for action in self.random.sample(list(self.counts), len(self.counts)):
-                action(self.random)
-                self.counts[action] += 1
+            deck = deck or self.random.sample(list(self.counts), len(self.counts))
+            action = deck.pop()
+            action(self.random)
+            self.counts[action] += 1
 
     def progress(self):
         return sum(self.counts.values())
