@@ -15,7 +15,7 @@ import torch
 
 from torcharena import arena, own
 
-TRIES, PATIENCE = 3, 60
+TRIES, ENOUGH_SECONDS, PATIENCE = 5, 2, 60
 cpu = time.thread_time
 
 
@@ -104,13 +104,13 @@ def freshly_compiled_code(count):
 
 
 JOBS = {
-    closing_handles: 2000,
-    freeing_a_recurrent_graph: 1000,
-    closing_on_another_thread: 2000,
-    arena_lines_in_one_module: 200,
+    closing_handles: 500,
+    freeing_a_recurrent_graph: 500,
+    closing_on_another_thread: 1000,
+    arena_lines_in_one_module: 100,
     deep_nesting: 500,
     overlapping_arenas: 30_000,
-    freshly_compiled_code: 2000,
+    freshly_compiled_code: 1000,
 }
 
 
@@ -124,11 +124,15 @@ def measure(job, count):
     job(count // 10)
     before = resident()
     # In turn, so that a slow spell of the machine falls on both.
-    pairs = [(job(count), job(10 * count)) for _ in range(TRIES)]
+    pairs = []
+    while len(pairs) < TRIES and sum(map(sum, pairs)) < ENOUGH_SECONDS:
+        pairs.append((job(count), job(10 * count)))
     small, large = map(min, zip(*pairs, strict=True))
     print(f"{large / small:5.1f}  ({count:,} in {small * 1e3:.1f} ms)", end="")
     if job is freshly_compiled_code:
-        print(f", and {(resident() - before) / (11 * count * TRIES):.0f} bytes kept each", end="")
+        print(
+            f", and {(resident() - before) / (11 * count * len(pairs)):.0f} bytes kept each", end=""
+        )
     print(flush=True)
 
 
