@@ -44,9 +44,12 @@ class Worker(threading.Thread):
         self.counts = dict.fromkeys(actions, 0)
 
     def run(self):
-        deck = []  # dealt to its end before each shuffle, so that a short run has every action
+        actions = list(self.counts)
+        deck = self.random.sample(actions, len(actions))  # so that a short run has every action
+        # A report walks the whole heap, and would otherwise take nearly all of the time.
+        weights = [1 if it in reports.ACTIONS else 10 for it in actions]
         while not self.stop.is_set():
-            deck = deck or self.random.sample(list(self.counts), len(self.counts))
+            deck = deck or self.random.choices(actions, weights, k=100)
             action = deck.pop()
             action(self.random)
             self.counts[action] += 1
