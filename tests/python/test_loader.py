@@ -102,7 +102,7 @@ def test_eight_ranks_compile_once_and_later_imports_are_silent(machine):
 
 
 def test_ranks_share_one_failure_and_the_next_import_tries_again(machine):
-    ranks = together(3, machine, "echo 'error: too old' >&2; exit 1")
+    ranks = together(3, machine, "echo half >$output; echo 'error: too old' >&2; exit 1")
     assert machine.compiles == 1 and all("error: too old" in it.stderr for it in ranks)
     machine.compiler_does(COPY)
     succeeds(machine.load())
@@ -152,7 +152,7 @@ def test_missing_python_headers_are_named(machine):
 
 
 def test_a_home_that_cannot_be_written_names_the_way_out(machine):
-    error = machine.refusal(HOME="/dev/null", XDG_CACHE_HOME="", TORCHARENA_CACHE="")
+    error = machine.refusal(HOME="/dev/null", XDG_CACHE_HOME="relative", TORCHARENA_CACHE="")
     assert "/dev/null/.cache/torcharena cannot be written" in error and "TORCHARENA_CACHE" in error
 
 
@@ -175,9 +175,12 @@ def test_an_adapter_that_fails_its_trial_is_not_cached(machine, definition, caus
     assert "failed its self-test" in error and cause in error and machine.cached == []
 
 
-def test_a_torch_that_breaks_an_assumption_is_refused(machine):
-    (machine.folder / "sitecustomize.py").write_text("import torch; torch.Tensor._cdata = 0")
+def test_a_torch_that_breaks_an_assumption_is_refused_and_a_retry_does_not_compile(machine):
+    change = machine.folder / "sitecustomize.py"
+    change.write_text("import torch; torch.Tensor._cdata = 0")
     assert "the native tensor follows the object's header" in machine.refusal()
+    change.unlink()
+    assert Path(succeeds(machine.load())) in machine.cached and machine.compiles == 1
 
 
 def test_a_sitecustomize_that_imports_the_package_starts_no_second_build(machine):
@@ -225,3 +228,8 @@ def test_the_command_compiles_over_a_shipped_adapter_only_when_forced(machine):
     forced = succeeds(machine.python(*command, "--force")).strip()
     facts = json.loads(succeeds(machine.python("-m", "torcharena", "doctor", "--json")))
     assert facts["adapter"] == f"compiled here ({forced})"
+
+
+def test_doctor_says_that_it_is_compiling_and_keeps_its_json_clean(machine):
+    result = machine.python("-m", "torcharena", "doctor", "--json")
+    assert json.loads(succeeds(result))["problems"] == [] and "compiling" in result.stderr

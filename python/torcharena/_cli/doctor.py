@@ -122,15 +122,20 @@ def examine(imports: list[str]) -> dict[str, Any]:
         "from torcharena._cli.doctor import probe; probe(sys.argv[1:])"
     )
     command = [sys.executable, "-c", start, *imports]
-    child = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    facts, problems = {**_machine(), "self-test": "failed", "step": "start"}, []
-    for line in child.stdout.splitlines():
-        if line.startswith(MARKER):
-            facts.update(json.loads(line.removeprefix(MARKER)))
-            problems += [facts.pop("problem")] if "problem" in facts else []
+    facts, problems, last_words = {**_machine(), "self-test": "failed", "step": "start"}, [], ""
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as child:
+        for line in child.stdout or ():
+            if line.startswith(MARKER):
+                facts.update(json.loads(line.removeprefix(MARKER)))
+                problems += [facts.pop("problem")] if "problem" in facts else []
+            elif line.startswith("torcharena: "):  # such as that it is compiling, which takes long
+                print(line, end="", file=sys.stderr)
+            else:
+                last_words = line.strip() or last_words
     step = facts.pop("step")
     if child.returncode:
-        last_words = "".join(child.stderr.strip().splitlines()[-1:])
         problems.append(f"the process died with code {child.returncode} at {step}. {last_words}")
     for kind in RUNTIMES:
         if len(facts.get(kind, [])) > 1:

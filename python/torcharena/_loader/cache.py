@@ -1,10 +1,9 @@
-"""Keeps the adapters that were compiled on this machine. Only one that passed its trial gets in."""
+"""Keeps the adapters that were compiled on this machine. Only one that passed its trial is used."""
 
 import fcntl
 import hashlib
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import TextIO
 
@@ -16,7 +15,9 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 
 def entry() -> Path:
     """Where the running torch's adapter is, or would be."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # For a user with no home, `~` stays as it is, and would mean a folder in the working directory.
+    usual = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"), "/var/cache"
+    caches = next(filter(os.path.isabs, usual))
     folder = os.environ.get("TORCHARENA_CACHE") or os.path.join(caches, "torcharena")
     major, minor = checks.torch_minor()
     return Path(os.path.abspath(folder), f"torch-{major}.{minor}-{compiler.fingerprint()}.so")
@@ -28,6 +29,10 @@ def seal(adapter: Path) -> None:
     adapter.write_bytes(content + hashlib.sha256(content).digest())
 
 
+def _is_sealed(content: bytes) -> bool:
+    return hashlib.sha256(content[:-DIGEST_BYTES]).digest() == content[-DIGEST_BYTES:]
+
+
 def verified(adapter: Path) -> Path:
     """Loading a file that was cut short or overwritten would crash, so this comes first."""
     try:
@@ -37,7 +42,7 @@ def verified(adapter: Path) -> Path:
             f"torcharena cannot read its cached adapter ({error}). "
             "Make it readable, or set TORCHARENA_CACHE to another folder."
         ) from None
-    if hashlib.sha256(content[:-DIGEST_BYTES]).digest() != content[-DIGEST_BYTES:]:
+    if not _is_sealed(content):
         raise ImportError(f"torcharena's cached adapter {adapter} is damaged. Run: {REBUILD}")
     return adapter
 
@@ -55,10 +60,9 @@ def build(again: bool = False) -> Path:
                 return adapter
             if failure:
                 raise ImportError(failure)
-            _say(f"compiling an adapter for {torch_name} into {adapter.parent}. This happens once.")
             lock.truncate(0)
             try:
-                _make(adapter)
+                _make(adapter, torch_name, again)
             except ImportError as error:
                 lock.write(str(error))
                 raise
@@ -85,13 +89,16 @@ def _take(lock: TextIO) -> str:
         return lock.read()
 
 
-def _make(adapter: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=adapter.parent) as scratch:
-        candidate = Path(scratch, adapter.name)
+def _make(adapter: Path, torch_name: str, again: bool) -> None:
+    # One that fails its trial stays, so the next import repeats the trial but not the compile.
+    candidate = adapter.with_suffix(".untried")
+    if again or not (candidate.exists() and _is_sealed(candidate.read_bytes())):
+        _say(f"compiling an adapter for {torch_name} into {adapter.parent}. This happens once.")
+        candidate.unlink(missing_ok=True)
         compiler.compile_to(candidate, trial.environment(candidate))
         seal(candidate)
-        trial.run(candidate)
-        candidate.replace(adapter)
+    trial.run(candidate)
+    candidate.replace(adapter)
 
 
 def _say(news: str) -> None:

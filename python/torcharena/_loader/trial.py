@@ -38,6 +38,7 @@ def run(adapter: Path) -> None:
     if child.returncode or PASSED not in child.stdout:
         raise ImportError(
             f"it compiled, but failed its self-test with code {child.returncode}. "
-            "Upgrade torcharena, or go back to an older torch.\n"
+            "Upgrade torcharena, or go back to an older torch. To try another compiler, set CXX "
+            "and run: torcharena build-adapter --force\n"
             + "\n".join(child.stderr.splitlines()[-10:])
         )
