@@ -1,7 +1,8 @@
-# Every target does its own set-up, in $(VENV).
+# Every target does its own set-up: in $(VENV), or in $(CACHE) for those about wheels.
 PYTHON ?= python3
 VENV ?= .venv
 STEPS ?= 1000000
+SECONDS ?= 1200
 PROFILE ?= release
 # What `make test-matrix` runs: a Python, a torch, and the core files or the whole suite.
 MATRIX ?= 3.11/2.10/core 3.11/2.11/whole 3.11/2.12/core 3.11/2.13/core 3.11/2.14/core \
@@ -23,8 +24,8 @@ MATRIX_PYTHONS := $(sort $(foreach cell,$(MATRIX),$(firstword $(subst /, ,$(cell
 EXAMPLE_SOURCES := $(wildcard examples/sparse_solve/*.toml examples/sparse_solve/src/*)
 
 .PHONY: setup demo test test-rust test-python test-slow test-matrix test-wheels \
-	test-pythons test-install lint lint-workflows bench bench-rust sanitize soak example-digits \
-	example-resnet18
+	show-matrix test-pythons test-install lint lint-workflows bench bench-rust sanitize soak \
+	stress example-digits example-resnet18
 
 setup: $(VENV)/.dependencies $(VENV)/.torcharena
 
@@ -78,20 +79,24 @@ test-matrix:
 test-wheels: $(TOOLS)/.installed $(MATRIX_PYTHONS:%=$(DOWNLOADS)/python%/bin/python)
 	CACHE=$(DOWNLOADS) tests/matrix.sh $(MATRIX)
 
+show-matrix:
+	@echo $(MATRIX)
+
 test-pythons:
 	$(MAKE) test-matrix MATRIX="$(PYTHONS:%=%/$(lastword $(TORCHES))/whole)"
 
 test-install: wheel
 	CACHE=$(DOWNLOADS) tests/install.sh $(OWN_PYTHON) $(INSTALLS)
 
-lint: $(VENV)/.dependencies
+lint: setup
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --features interop
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --features interop,tch/doc-only
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(PY) -m mypy.stubtest torcharena._native
 
 lint-workflows: $(DOWNLOADS)/actionlint/bin/actionlint
 	PATH="$(<D):$$PATH" actionlint
@@ -111,6 +116,9 @@ sanitize: setup
 
 soak: setup
 	PYTHONPATH=examples $(PY) benches/soak.py $(STEPS)
+
+stress: setup
+	$(PY) tests/stress/run.py --seconds $(SECONDS)
 
 example-digits: setup
 	$(PY) examples/export_for_rust.py digits $(DATA)
