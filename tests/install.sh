@@ -15,6 +15,8 @@ declare -A sources=(
 )
 PATH=${PATH//"$VIRTUAL_ENV/bin:"/}
 unset VIRTUAL_ENV PYO3_PYTHON PYTHONPATH CARGO_TARGET_DIR
+# On a busy machine, threads that wait for each other make the example many times slower.
+export OMP_NUM_THREADS=1
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
