@@ -11,6 +11,6 @@ pub(crate) use account::{Account, Leftover, Pass, TOTAL};
 pub(crate) use account::{Budget, Charge};
 #[cfg(all(test, extension))]
 pub(crate) use refusal::OverLimit;
-pub(crate) use refusal::Refusal;
+pub(crate) use refusal::{AccountId, Refusal};
 #[cfg(extension)]
 pub(crate) use size::{Bytes, parse_size};

@@ -23,6 +23,7 @@ pub(crate) struct OverLimit {
 
 /// Tells accounts apart for as long as they live.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[repr(transparent)]
 pub(crate) struct AccountId(pub(super) usize);
 
 impl Refusal {

@@ -121,7 +121,7 @@ impl<'scope> Tensor<'scope> {
         let facts = self.facts();
         let ties = [
             (
-                facts.has_graph || facts.grad.is_some(),
+                facts.node().is_some() || facts.grad.is_some(),
                 "it has a graph or a gradient; use copy() on detach()",
             ),
             (facts.other_users() > 0, "a view or a graph refers to it"),

@@ -7,5 +7,5 @@ pub(crate) mod library;
 pub(crate) mod memory;
 pub(crate) mod process;
 #[cfg(extension)]
-pub(crate) mod threads;
+pub(crate) mod thread_exit;
 pub(crate) mod valgrind;

@@ -1,9 +1,11 @@
 //! Strong and weak handles on the autograd graph. Dropping a strong one can run Python code.
 
 use std::ffi::{c_char, c_void};
-use std::panic::{RefUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
+
+use pyo3::ffi::PyObject;
+use pyo3::prelude::*;
 
 use super::message::{Thrown, checked};
 use super::object::Raise;
@@ -13,8 +15,12 @@ type Boxed = NonNull<c_void>;
 
 shim! {
     fn ta_next_sequence() -> u64;
-    fn ta_edge_of(tensor: Native<'_>) -> Option<Boxed>;
-    fn ta_edge_freed(tensor: Native<'_>, raise: Raise, subject: *const c_void, forget: unsafe extern "C" fn(*const c_void)) -> Option<Boxed>;
+    fn ta_edge_for_gradient(tensor: Native<'_>) -> Option<Boxed>;
+    fn ta_edge_as_it_stands(tensor: Native<'_>) -> Option<Boxed>;
+    fn ta_edge_freed(original: Boxed, is_junction: bool, raise: Raise, subject: *const c_void, forget: unsafe extern "C" fn(*const c_void)) -> Option<Boxed>;
+    fn ta_edge_clone(edge: Boxed) -> Boxed;
+    fn ta_edge_to_python(edge: Boxed) -> *mut PyObject;
+    fn ta_edge_move_tensor_hooks(from: Boxed, to: Boxed) -> *const c_char;
     fn ta_edge_next(edge: Boxed, index: usize) -> Option<Boxed>;
     fn ta_edge_facts(edge: Boxed, facts: *mut NodeFacts);
     fn ta_edge_link(from: Boxed, to: Boxed) -> *const c_char;
@@ -42,15 +48,30 @@ pub(crate) struct NodeFacts {
     pub(crate) id: usize,
     pub(crate) sequence: u64,
     edges: usize,
-    pub(crate) is_leaf: bool,
+    leaf: usize,
+    /// It is one of ours, and stands where a part of the graph was freed.
     pub(crate) is_freed: bool,
+    /// It is one of ours that no tensor has: it only bundles edges that several others share.
+    pub(crate) is_junction: bool,
+    /// Each thread numbers its nodes by itself.
+    pub(crate) is_from_this_thread: bool,
 }
 
-assert_layout!(NodeFacts, 32, id: 0, sequence: 8, edges: 16, is_leaf: 24, is_freed: 25);
+assert_layout!(
+    NodeFacts, 40, id: 0, sequence: 8, edges: 16, leaf: 24, is_freed: 32, is_junction: 33,
+    is_from_this_thread: 34
+);
+
+impl NodeFacts {
+    /// For the node that accumulates a leaf tensor's gradient, that tensor's id.
+    pub(crate) fn leaf(&self) -> Option<usize> {
+        Some(self.leaf).filter(|&id| id != 0)
+    }
+}
 
 /// Why a node was freed. Autograd may use it and drop it on any thread.
-pub(crate) trait Explanation: Send + Sync + RefUnwindSafe {
-    /// Sets the Python error.
+pub(crate) trait Explanation: Send + Sync {
+    /// Sets the Python error. It must not panic.
     fn raise(&self);
 }
 
@@ -68,25 +89,44 @@ impl<'a> From<&'a StrongTensor> for Native<'a> {
 }
 
 impl Edge {
-    /// Where the tensor's gradient goes, unless it is a leaf.
-    pub(crate) fn of(tensor: Native<'_>) -> Option<Self> {
+    /// Where the tensor's gradient would go now. It brings a view's history up to date with its
+    /// base's, so no other thread may be using the tensor.
+    pub(crate) fn for_gradient_of(tensor: Native<'_>) -> Option<Self> {
         // SAFETY: the tensor is alive.
-        unsafe { ta_edge_of(tensor) }.map(Self)
+        unsafe { ta_edge_for_gradient(tensor) }.map(Self)
     }
 
-    /// A new node that takes the tensor's gradient, and raises if it is run.
-    pub(crate) fn freed<E: Explanation>(tensor: Native<'_>, explanation: Arc<E>) -> Option<Self> {
+    /// The tensor's `grad_fn`, read without changing anything.
+    pub(crate) fn as_it_stands(tensor: Native<'_>) -> Option<Self> {
+        // SAFETY: the tensor is alive.
+        unsafe { ta_edge_as_it_stands(tensor) }.map(Self)
+    }
+
+    /// A new node that takes the gradients which this one takes, and raises if it is run.
+    pub(crate) fn freed<E: Explanation>(
+        &self,
+        is_junction: bool,
+        explanation: Arc<E>,
+    ) -> Option<Self> {
         unsafe extern "C" fn raise<E: Explanation>(explanation: *const c_void) {
             // SAFETY: the node holds a reference.
-            drop(catch_unwind(|| unsafe { &*explanation.cast::<E>() }.raise()));
+            unsafe { &*explanation.cast::<E>() }.raise();
         }
         unsafe extern "C" fn forget<E>(explanation: *const c_void) {
             // SAFETY: the shim gives the node's reference back once.
             drop(unsafe { Arc::from_raw(explanation.cast::<E>()) });
         }
-        // SAFETY: the tensor is alive, and the shim takes over the reference.
-        unsafe { ta_edge_freed(tensor, raise::<E>, Arc::into_raw(explanation).cast(), forget::<E>) }
-            .map(Self)
+        // SAFETY: we own the edge, and the shim takes over the reference.
+        unsafe {
+            ta_edge_freed(
+                self.0,
+                is_junction,
+                raise::<E>,
+                Arc::into_raw(explanation).cast(),
+                forget::<E>,
+            )
+        }
+        .map(Self)
     }
 
     pub(crate) fn facts(&self) -> NodeFacts {
@@ -101,7 +141,18 @@ impl Edge {
         (0..self.facts().edges).filter_map(|index| unsafe { ta_edge_next(self.0, index) }.map(Self))
     }
 
-    /// Fails once another node leads to this one.
+    pub(crate) fn to_python<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        // SAFETY: the GIL is held, and the shim returns a new reference or sets an error.
+        unsafe { Bound::from_owned_ptr_or_err(py, ta_edge_to_python(self.0)) }
+    }
+
+    /// Moves the hooks that were registered on this node's output tensors.
+    pub(crate) fn move_tensor_hooks_to(&self, other: &Self) -> Result<(), Thrown> {
+        // SAFETY: we own both edges.
+        unsafe { checked(ta_edge_move_tensor_hooks(self.0, other.0)) }
+    }
+
+    /// Adds an edge to a node that [`Self::freed`] made.
     pub(crate) fn link_to(&self, next: &Self) -> Result<(), Thrown> {
         // SAFETY: we own both edges.
         unsafe { checked(ta_edge_link(self.0, next.0)) }
@@ -115,6 +166,13 @@ impl Edge {
     pub(crate) fn downgrade(&self) -> WeakEdge {
         // SAFETY: we own the edge.
         WeakEdge(unsafe { ta_edge_downgrade(self.0) })
+    }
+}
+
+impl Clone for Edge {
+    fn clone(&self) -> Self {
+        // SAFETY: we own the edge.
+        Self(unsafe { ta_edge_clone(self.0) })
     }
 }
 

@@ -27,11 +27,6 @@ pub(crate) unsafe fn native_of<'a>(object: *mut PyObject) -> Native<'a> {
     unsafe { Native::new(object.add(1).cast()) }
 }
 
-/// Where a native call on the tensor object at `address` finds its `at::Tensor`.
-pub(crate) fn native_address(address: usize) -> usize {
-    address + size_of::<PyObject>()
-}
-
 /// Moves the native tensor from `object` to `successor`, and leaves one that calls `raise` when used.
 ///
 /// # Safety

@@ -12,6 +12,10 @@ shim! {
     #[cfg(not(extension))]
     fn ta_is_grad_enabled() -> bool;
     #[cfg(extension)]
+    fn ta_geometry_of(tensor: Native<'_>) -> Option<NonNull<c_void>>;
+    #[cfg(extension)]
+    fn ta_geometry_restore(geometry: NonNull<c_void>, tensor: Option<Native<'_>>);
+    #[cfg(extension)]
     fn ta_dtype_name(dtype: i32, length: *mut usize) -> *const u8;
 }
 
@@ -32,6 +36,7 @@ pub(crate) struct Facts<'a> {
     /// The pool's block, or 0.
     block: usize,
     pub(crate) base: Option<Native<'a>>,
+    /// A backward pass on another thread may be replacing it.
     pub(crate) grad: Option<Native<'a>>,
     python_object: usize,
     sizes: *const i64,
@@ -40,13 +45,16 @@ pub(crate) struct Facts<'a> {
     pub(crate) dtype: i32,
     resizable: bool,
     pub(crate) requires_grad: bool,
-    pub(crate) has_graph: bool,
+    pub(crate) is_on_cpu: bool,
+    /// Identifies the `TensorImpl`.
+    pub(crate) id: usize,
+    node: usize,
 }
 
 assert_layout!(
-    Facts, 96, users: 0, storage: 8, storage_users: 16, storage_bytes: 24, block: 32, base: 40,
+    Facts, 112, users: 0, storage: 8, storage_users: 16, storage_bytes: 24, block: 32, base: 40,
     grad: 48, python_object: 56, sizes: 64, rank: 72, element_bytes: 80, dtype: 88, resizable: 92,
-    requires_grad: 93, has_graph: 94
+    requires_grad: 93, is_on_cpu: 94, id: 96, node: 104
 );
 
 #[cfg(not(extension))]
@@ -89,6 +97,11 @@ impl Facts<'_> {
         // SAFETY: the shim gave the tensor's own array and its length.
         (!self.sizes.is_null())
             .then(|| unsafe { std::slice::from_raw_parts(self.sizes, self.rank) })
+    }
+
+    /// The id of its `grad_fn`, unless it is a leaf.
+    pub(crate) fn node(&self) -> Option<usize> {
+        Some(self.node).filter(|&id| id != 0)
     }
 
     /// How many other native handles there are on the tensor: views, graphs, running calls.
@@ -135,6 +148,28 @@ impl Facts<'_> {
     /// `.numpy()` leaves no other trace than to make the storage fixed in size.
     pub(crate) fn may_back_an_array(&self) -> bool {
         self.storage_bytes > 0 && !self.resizable && !self.requires_grad
+    }
+}
+
+/// A copy of a tensor's sizes, strides and offset. It leaks unless it is consumed.
+#[cfg(extension)]
+#[derive(Clone, Copy)]
+pub(crate) struct Geometry(NonNull<c_void>);
+
+#[cfg(extension)]
+impl Geometry {
+    pub(crate) fn of(tensor: Native<'_>) -> Option<Self> {
+        // SAFETY: the tensor is alive.
+        unsafe { ta_geometry_of(tensor) }.map(Self)
+    }
+
+    /// Frees the copy, after restoring it if a tensor is given.
+    ///
+    /// # Safety
+    /// Call it once, and with no other tensor than the one that the copy is of.
+    pub(crate) unsafe fn consume(self, restore: Option<Native<'_>>) {
+        // SAFETY: promised by the caller.
+        unsafe { ta_geometry_restore(self.0, restore) }
     }
 }
 

@@ -129,3 +129,67 @@ def test_a_gradient_is_whole_or_raises(blocks):
             except ReleasedError:
                 continue
             assert torch.equal(found, gradient(whole, output, wanted))
+
+
+@pytest.mark.parametrize("is_held_elsewhere", [False, True])
+def test_a_survivor_keeps_its_hooks(is_held_elsewhere):
+    def gradients(free_graphs):
+        weight, stored = torch.ones(2, requires_grad=True), []
+        with arena(free_graphs=free_graphs):
+            stored += (weight * 2).unbind()
+            stored[0].register_hook(lambda gradient: gradient * 10)
+            stored[1].register_hook(lambda gradient: gradient * 100)
+            stored[1].retain_grad()
+            holder = keep(sum(stored)) if is_held_elsewhere else None
+        stored[0].register_hook(lambda gradient: gradient + 1)
+        return torch.autograd.grad(stored[0] * 3 + stored[1] * 5, stored), stored[1].grad
+
+    assert gradients(True) == gradients(False)
+
+
+def test_a_kept_graph_keeps_the_hooks_of_a_local_that_it_runs_through():
+    weight = torch.ones(1, requires_grad=True)
+    with arena(free_graphs=True):
+        hidden = weight * 2
+        hidden.register_hook(lambda gradient: gradient * 10)
+        loss = keep(hidden + 1)
+    loss.backward()
+    assert weight.grad == 20
+
+
+def size_of_graph(tensors):
+    """Its nodes and edges together."""
+    work, seen, edges = [tensor.grad_fn for tensor in tensors], set(), 0
+    while work:
+        if (node := work.pop()) is not None and node not in seen:
+            seen.add(node)
+            work += [behind for behind, _ in node.next_functions]
+            edges += len(node.next_functions)
+    return len(seen) + edges
+
+
+def test_many_survivors_of_one_chain_share_their_edges_and_each_reaches_just_its_own_inputs():
+    weights, outputs = [torch.ones(1, requires_grad=True) for _ in range(300)], []
+    with arena(free_graphs=True):
+        state = torch.ones(1)
+        for weight in weights:
+            state = state * weight
+            outputs.append(state + 1)
+    assert size_of_graph(outputs) < 20 * len(weights)
+    for step in (0, 7, 150, 298):
+        assert torch.autograd.grad(outputs[step], weights[step + 1], allow_unused=True) == (None,)
+        for wanted in (0, step // 2, step):
+            with pytest.raises(ReleasedError):
+                torch.autograd.grad(outputs[step], weights[wanted], allow_unused=True)
+
+
+def test_many_running_statistics_do_not_grow_from_pass_to_pass():
+    layers, means, sizes = [nn.Linear(2, 2) for _ in range(40)], [0] * 40, []
+    for _ in range(30):
+        with arena(free_graphs=True):
+            hidden = torch.ones(2)
+            for number, layer in enumerate(layers):
+                hidden = layer(hidden)
+                means[number] = 0.9 * means[number] + hidden.mean()
+        sizes.append(size_of_graph(means))
+    assert sizes[-1] == sizes[10]

@@ -1,10 +1,13 @@
 """`limit=`."""
 
+import sys
+import threading
+
 import pytest
 import torch
 from torch import nn
 
-from support import MIB, mebibytes, place
+from support import MIB, isolated, mebibytes, place
 from torcharena import arena, keep
 
 
@@ -75,3 +78,38 @@ def test_halving_and_retrying_inside_except_ends_at_the_largest_batch_that_fits(
 
     with arena(limit=peak(64)):
         assert attempt(2048) == 64
+
+
+def test_a_refusal_in_backward_names_the_largest_lines_too():
+    weight = mebibytes(1).requires_grad_()
+    with pytest.raises(torch.OutOfMemoryError, match="largest live lines"), arena(limit="1.5MiB"):
+        output = weight.exp()
+        output.sum().backward()
+
+
+@isolated
+def test_a_refusal_under_one_of_torchs_locks_does_not_wait_for_the_gil():
+    def read_state():
+        while not done:
+            torch.get_rng_state()  # takes the generator's lock, with the GIL held
+
+    sys.setswitchinterval(1e-5)
+    weights, done = torch.ones(1, 1 << 16), []
+    thread = threading.Thread(target=read_state, daemon=True)
+    thread.start()
+    for _ in range(300):
+        with pytest.raises(torch.OutOfMemoryError, match='"step"'), arena("step", limit="64KiB"):
+            torch.multinomial(weights, 4, replacement=True)
+    done.append(True), thread.join()
+
+
+@pytest.mark.parametrize(
+    "grow", [lambda x: x.resize_(MIB, 2), lambda x: x.resize_as_(torch.empty(1).expand(MIB))]
+)
+def test_a_refused_resize_leaves_the_tensor_as_it_was(grow):
+    with arena(limit="1MiB"):
+        x = torch.arange(12.0).view(3, 4).t()[1:]
+        with pytest.raises(torch.OutOfMemoryError):
+            grow(x)
+        assert (x.shape, x.stride(), x.storage_offset()) == ((3, 3), (1, 4), 1)
+        assert x.sum() == 54 and x.resize_(100).shape == (100,)

@@ -23,10 +23,14 @@ from .._loader.extension import native
 class _Host:
     enabled: bool
     tensor: type
+    tensor_base: type
+    engine: type
+    engine_caller: types.CodeType
     released_tensor: type
     module: type
     optimizer: type
     stateful: Sequence[type]
+    script_object: type
     handle: type
     deque: type
     other_containers: Sequence[type]
@@ -53,6 +57,9 @@ def connect() -> None:
         _Host(
             enabled=checks.setting() != "off",
             tensor=torch.Tensor,
+            tensor_base=torch._C.TensorBase,
+            engine=torch._C._ImperativeEngine,
+            engine_caller=torch.autograd.graph._engine_run_backward.__code__,
             released_tensor=ReleasedTensor,
             module=torch.nn.Module,
             optimizer=torch.optim.Optimizer,
@@ -62,6 +69,7 @@ def connect() -> None:
                 torch.optim.lr_scheduler.LRScheduler,
                 torch.amp.GradScaler,
             ],
+            script_object=torch.ScriptObject,
             handle=native.Handle,
             deque=collections.deque,
             other_containers=[types.SimpleNamespace, *views],

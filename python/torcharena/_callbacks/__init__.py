@@ -8,6 +8,7 @@ import torch
 from .dry_run import mark_dry_run, warn_dry_run_close
 from .handles import closed_error, warn_unclosed
 from .leaks import census_is_due, check_for_leaks, warn_leak
+from .native_modules import drop_native_state
 from .released import freed_graph_error, released_error
 from .warn import warn_once
 
@@ -15,6 +16,7 @@ __all__ = [
     "census_is_due",
     "check_for_leaks",
     "closed_error",
+    "drop_native_state",
     "frame_callback",
     "freed_graph_error",
     "mark_dry_run",

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCode, PyDict, PyFrame};
 
 use super::arguments::{self, Given};
+use crate::os::thread_exit::ParkOnExit;
 use crate::python::block::{Block, members};
 use crate::python::census::history::{self, History};
 use crate::python::census::{self, Subject, watch};
@@ -81,7 +82,7 @@ impl ArenaObject {
     }
 
     fn __enter__(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        threads::run_deferred(slf.py())?;
+        let _call = threads::begin_call(slf.py())?;
         slf.get().0.enter(slf.py())?;
         Ok(slf)
     }
@@ -92,6 +93,7 @@ impl ArenaObject {
         error: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
+        let _parking = ParkOnExit::new();
         let (py, error) = (slf.py(), Some(error).filter(|error| !error.is_none()));
         let ended = slf.get().0.end(py, error, || callbacks(py).check_for_leaks(py, slf))?;
         ended.map_or(Ok(()), |arena| watch::after_pass(py, &arena))
@@ -99,7 +101,7 @@ impl ArenaObject {
 
     /// Hands the tensors and handles in `obj` to the enclosing arena, or to none. Returns `obj`.
     fn escape<'py>(&self, obj: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        threads::run_deferred(obj.py())?;
+        let _call = threads::begin_call(obj.py())?;
         if let Some(arena) = self.0.open_arena(obj.py(), "escape")? {
             members::escape(&arena, &obj);
         }
@@ -108,7 +110,7 @@ impl ArenaObject {
 
     /// The arena will release the tensors and handles in `obj` at its end. Returns `obj`.
     fn adopt<'py>(&self, obj: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        threads::run_deferred(obj.py())?;
+        let _call = threads::begin_call(obj.py())?;
         if let Some(arena) = self.0.open_arena(obj.py(), "adopt")? {
             members::adopt(&arena, &obj)?;
         }
@@ -116,7 +118,7 @@ impl ArenaObject {
     }
 
     fn _stats(&self, py: Python<'_>) -> PyResult<ArenaStats> {
-        threads::run_deferred(py)?;
+        let _call = threads::begin_call(py)?;
         let Stats { born, released, kept, escaped, live_bytes, peak_bytes } =
             self.0.arena(py).map(|arena| arena.ledger.stats()).unwrap_or_default();
         Ok(ArenaStats { born, released, kept, escaped, live_bytes, peak_bytes })
@@ -128,6 +130,7 @@ impl ArenaObject {
         py: Python<'py>,
         globals: Option<Bound<'py, PyDict>>,
     ) -> PyResult<Vec<Finding>> {
+        let _parking = ParkOnExit::new();
         let Some(arena) = &self.0.arena(py) else { return Ok(Vec::new()) };
         census::take(py, &Subject::Arena { arena, globals })
     }

@@ -8,9 +8,9 @@ use crate::pool;
 use crate::python::block::members;
 use crate::python::cpython::{self, address};
 use crate::python::host::{self, ReleaseRecord, SourceLine};
-use crate::python::owned::{Handle, threads};
+use crate::python::owned::{self, Handle, threads};
 use crate::python::reach::{Reach, search};
-use crate::python::release::{self as releasing, in_use::Patience};
+use crate::python::release as releasing;
 use crate::python::tracking::{BIRTHS, hooks};
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -24,20 +24,20 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 #[pyfunction]
 fn keep(obj: &Bound<'_, PyAny>) -> PyResult<()> {
-    threads::run_deferred(obj.py())?;
+    let _call = threads::begin_call(obj.py())?;
     members::keep(obj);
     Ok(())
 }
 
 #[pyfunction]
 fn release(obj: &Bound<'_, PyAny>) -> PyResult<()> {
-    threads::run_deferred(obj.py())?;
-    members::release(obj)
+    let _call = threads::begin_call(obj.py())?;
+    owned::release_now(obj)
 }
 
 #[pyfunction]
 fn is_released(obj: &Bound<'_, PyAny>) -> PyResult<bool> {
-    threads::run_deferred(obj.py())?;
+    let _call = threads::begin_call(obj.py())?;
     match obj.is_instance_of::<Handle>() || host::native(obj).is_some() {
         true => Ok(members::is_released(obj)),
         false => Err(wrong_type("obj", "a tensor or a handle", obj)),
@@ -55,7 +55,7 @@ struct ProcessStats {
 
 #[pyfunction]
 fn stats(py: Python<'_>) -> PyResult<ProcessStats> {
-    threads::run_deferred(py)?;
+    let _call = threads::begin_call(py)?;
     Ok(ProcessStats {
         live_tensors: BIRTHS.read(py).live_tensors(),
         live_bytes: TOTAL.live(),
@@ -66,8 +66,7 @@ fn stats(py: Python<'_>) -> PyResult<ProcessStats> {
 
 #[pyfunction]
 fn trim(py: Python<'_>) -> PyResult<()> {
-    threads::run_deferred(py)?;
-    releasing::finish_pending(py, Patience::Deliberate)?;
+    let _call = threads::begin_call(py)?;
     BIRTHS.write(py).shrink();
     releasing::trim(py);
     Ok(())

@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
+use crate::os::thread_exit::ParkOnExit;
 use crate::python::owned::{self, Handle, threads};
 use crate::python::release::Failures;
 
@@ -15,7 +16,7 @@ impl Handle {
     }
 
     fn _own(slf: &Bound<'_, Self>, obj: &Bound<'_, PyAny>, label: String) -> PyResult<()> {
-        threads::run_deferred(slf.py())?;
+        let _call = threads::begin_call(slf.py())?;
         owned::own(slf, obj, label)
     }
 
@@ -26,34 +27,35 @@ impl Handle {
         nbytes: usize,
         label: String,
     ) -> PyResult<()> {
-        threads::run_deferred(slf.py())?;
+        let _call = threads::begin_call(slf.py())?;
         owned::hold_pointer(slf, address, free, nbytes, label)
     }
 
     fn _object(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        threads::run_deferred(py)?;
+        let _call = threads::begin_call(py)?;
         self.object(py)
     }
 
     fn _transfer(&self, ticket: &Bound<'_, Self>) -> PyResult<()> {
-        threads::run_deferred(ticket.py())?;
+        let _call = threads::begin_call(ticket.py())?;
         self.transfer(ticket)
     }
 
     fn _claim(&self, handle: &Bound<'_, Self>) -> PyResult<()> {
-        threads::run_deferred(handle.py())?;
+        let _call = threads::begin_call(handle.py())?;
         self.claim(handle)
     }
 
     /// The `__del__` of every handle.
     fn _abandon(&self, py: Python<'_>) -> PyResult<()> {
+        let _parking = ParkOnExit::new();
         self.abandon(py)
     }
 
     /// Releases what the handle owns. A second call does nothing.
     #[pyo3(name = "close")]
     fn close_from_python(&self, py: Python<'_>) -> PyResult<()> {
-        threads::run_deferred(py)?;
+        let _call = threads::begin_call(py)?;
         self.close(py)
     }
 
@@ -68,6 +70,7 @@ impl Handle {
         error: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
+        let _parking = ParkOnExit::new();
         let closed = self.close_from_any_thread(error.py());
         if error.is_none() {
             return closed;

@@ -11,6 +11,7 @@ use super::arguments::wrong_type;
 use crate::os::process;
 use crate::python::host::{self, Host};
 use crate::python::owned::{self, threads};
+use crate::python::reach::backward;
 use crate::python::tracking::{current, hooks};
 use crate::python::{cpython, release};
 use crate::sys::adapter;
@@ -32,6 +33,11 @@ fn load_adapter(path: PathBuf, major: u32, minor: u32) -> PyResult<()> {
 fn connect(py: Python<'_>, host: Host) -> PyResult<()> {
     host::connect(py, host)?;
     release::prepare(py);
+    // With arenas off, nothing is hooked until something is released.
+    if host::host(py).enabled {
+        release::count_calls(py)?;
+        backward::watch_passes(py)?;
+    }
     process::at_fork(None, None, Some(current::after_fork_in_child));
     Ok(())
 }

@@ -12,9 +12,8 @@ use super::out_of_memory::{clear_finished_frames, is_out_of_memory};
 use super::statement::Statement;
 use crate::python::cpython::address;
 use crate::python::host::{self, Cause, host};
-use crate::python::owned::{self, Handle};
-use crate::python::reach::{Graphs, Reach, search_all, training};
-use crate::python::release::in_use::{self, Patience};
+use crate::python::owned::{self, Handle, OwnedByHandles};
+use crate::python::reach::{Graphs, Reach, operands_of_other_threads, search_all, training};
 use crate::python::release::{self, Failures, Reason};
 use crate::python::tracking::{Arena, BIRTHS, Policy, Record};
 use crate::sys::tensor::Facts;
@@ -53,9 +52,9 @@ impl<'py> Exit<'_, 'py> {
     fn run(&mut self) {
         let options = &self.arena.options;
         if self.arena.has_adopted.get() {
-            let owned = owned::owned_tensors(self.py);
+            let owned = OwnedByHandles::find(self.py);
             let mut adopted = self.members(|record| record.is_adopted);
-            adopted.retain(|object| !owned.contains(&address(object)));
+            adopted.retain(|object| !owned.includes(self.py, address(object)));
             self.force(&adopted, Cause::Adopt);
         }
         if options.policy == Policy::All {
@@ -69,10 +68,10 @@ impl<'py> Exit<'_, 'py> {
         }
         if options.free_graphs && !options.dry_run {
             let survivors = self.members(|record| !record.is_handle);
-            let cuts = Cuts::make(survivors, self.arena.first_node, &self.arena.site.line);
+            let cuts = Cuts::make(self.py, survivors, self.arena.first_node, &self.arena.site.line);
             // Locals that only the graph shared are the block's alone now.
             self.release_locals();
-            self.failures.add(cuts.mend());
+            self.failures.add(cuts.and_then(Cuts::mend));
         }
     }
 
@@ -156,7 +155,7 @@ impl<'py> Exit<'_, 'py> {
             return objects.iter().for_each(|object| self.mark_dry_run(object, reason.clone()));
         }
         owned::close_all(objects, &mut self.failures);
-        self.failures.add(release::force(self.py, objects, &reason, Patience::Routine));
+        self.failures.add(release::force(self.py, objects, &reason));
     }
 
     fn release_all(&mut self) -> PyResult<()> {
@@ -168,15 +167,19 @@ impl<'py> Exit<'_, 'py> {
         let mut spared = search_all(py, owners, Reach::Generous).tensors;
         let handed_on = self.arena.handed_on.borrow().clone();
         spared.extend(handed_on.into_iter().filter_map(|it| Some(BIRTHS.read(py).find(py, it)?.0)));
-        let mut safe = Graphs::new(py)?.needs(&spared);
-        safe.extend(spared.iter().map(address).chain(owned::owned_tensors(py)));
+        // Unsure means wait: while another thread runs backward through the block's graph, all escapes.
+        let Some(mut safe) = Graphs::default().needs(py, &spared, self.arena.first_node) else {
+            return Ok(());
+        };
+        safe.extend(spared.iter().map(address));
+        let owned = OwnedByHandles::find(py);
 
         // Held weakly, so that what only a released tensor held dies by itself.
         let mut members = BIRTHS.read(py).members_of(self.arena);
-        members.retain(|(address, _)| !safe.contains(address));
+        members.retain(|&(address, _)| !safe.contains(&address) && !owned.includes(py, address));
         let arena = self.arena;
         // A running call shares its operands only until it returns.
-        let lent = in_use::running_operands(py);
+        let lent = operands_of_other_threads(py)?;
         let if_free = |member: (usize, u64)| {
             let births = BIRTHS.read(py);
             let (object, record) = births.find(py, member)?;

@@ -165,8 +165,7 @@ fn is_inside_compile(py: Python<'_>) -> PyResult<bool> {
 
 fn finish(py: Python<'_>, arena: &Rc<Arena>) {
     members::escape_all(py, arena);
-    arena.ledger.budget.close();
-    arena.record_pass();
+    arena.finish();
 }
 
 fn warn_if_dry_run_exceeded_limit(py: Python<'_>, arena: &Arena) -> PyResult<()> {

@@ -1,16 +1,16 @@
-//! Moves tensors and handles between arenas: `keep`, `escape`, `adopt` and `release`.
+//! Moves tensors and handles between arenas: `keep`, `escape` and `adopt`.
 
 use std::rc::Rc;
 
 use pyo3::prelude::*;
 
 use crate::budget::Charge;
-use crate::python::cpython::address;
-use crate::python::host::{self, Cause};
+use crate::python::cpython::{address, user_line};
+use crate::python::host::{self, callbacks};
 use crate::python::owned::{self, Handle, as_handles};
+use crate::python::reach::backward::grad_of;
 use crate::python::reach::{Reach, search};
-use crate::python::release::in_use::Patience;
-use crate::python::release::{self, Failures, Reason};
+use crate::python::release;
 use crate::python::tracking::{Arena, BIRTHS, Escape, hooks};
 
 pub(crate) fn keep(obj: &Bound<'_, PyAny>) {
@@ -19,9 +19,9 @@ pub(crate) fn keep(obj: &Bound<'_, PyAny>) {
     }
     let found = search(obj, Reach::Generous);
     found.objects().for_each(|object| BIRTHS.write(obj.py()).keep(address(object)));
-    for facts in found.tensors.iter().filter_map(host::facts) {
+    for (tensor, facts) in found.tensors.iter().filter_map(|it| Some((it, host::facts(it)?))) {
         facts.with_charge(Charge::leave_account);
-        facts.grad.map(|grad| grad.facts().with_charge(Charge::leave_account));
+        grad_of(tensor, &facts).map(|grad| grad.facts().with_charge(Charge::leave_account));
     }
     for handle in as_handles(&found.handles) {
         handle.with_charge(Charge::leave_account);
@@ -47,29 +47,19 @@ pub(super) fn escape_all(py: Python<'_>, arena: &Rc<Arena>) {
 }
 
 pub(crate) fn adopt(arena: &Rc<Arena>, obj: &Bound<'_, PyAny>) -> PyResult<()> {
-    for object in owned::releasable(obj, "adopt")?.objects().filter(|it| !is_released(it)) {
+    let (py, found) = (obj.py(), owned::releasable(obj, "adopt")?);
+    if found.modules.iter().any(owned::has_native_state) {
+        let text = "adopt() cannot release the weights of a TorchScript or quantized module, which \
+                    native code keeps. Use own() or release() for it.";
+        callbacks(py).warn_once(py, text, (&user_line(py, None)).into())?;
+    }
+    for object in found.objects().filter(|it| !is_released(it)) {
         let is_handle = object.is_instance_of::<Handle>();
         // SAFETY: an open arena means that the hooks are installed, and both they and handles
         // remove their records.
         unsafe { BIRTHS.write(obj.py()).adopt(arena, address(object), is_handle) };
     }
     Ok(())
-}
-
-pub(crate) fn release(obj: &Bound<'_, PyAny>) -> PyResult<()> {
-    let (py, found) = (obj.py(), owned::releasable(obj, "release")?);
-    if let Ok(handle) = obj.cast::<Handle>() {
-        return handle.get().close(py);
-    }
-    let mut failures = Failures::default();
-    owned::close_all(&found.handles, &mut failures);
-    failures.add(release::force(
-        py,
-        &found.tensors,
-        &Reason::here(py, Cause::Release),
-        Patience::Routine,
-    ));
-    failures.into_result(py, None)
 }
 
 /// For a tensor or a handle.

@@ -15,7 +15,7 @@ use crate::python::cpython::{CollectorPaused, address};
 use crate::python::host::{self, Finding};
 use crate::python::owned::Handle;
 use crate::python::reach::training;
-use crate::python::tracking::{Arena, BIRTHS, Births, Purpose, Record, Site, current};
+use crate::python::tracking::{Arena, BIRTHS, Births, Record, Site};
 use crate::sys::graph::next_sequence;
 
 /// Whose tensors the census is about.
@@ -38,19 +38,11 @@ pub(crate) fn take<'py>(py: Python<'py>, subject: &Subject<'_, 'py>) -> PyResult
     // The walk makes Python objects for tensors that had none, and those are not births.
     let _unscoped = Unscoped::enter(py)?;
     let (survivors, serial) = (subject.survivors(&BIRTHS.read(py)), BIRTHS.read(py).serial);
-    let may_inspect = |address| {
-        let births = BIRTHS.read(py);
-        let arena =
-            births.get(address).filter(|it| !it.is_survivor).and_then(|it| it.arena.as_ref());
-        arena.is_none_or(|it| {
-            it.thread == current::thread_id() || it.options.purpose == Purpose::WholeProgram
-        })
-    };
     let globals = match subject {
         Subject::Arena { globals, .. } => globals.as_ref(),
         Subject::Site(_) => None,
     };
-    let mut walk = Walk::from_variables(py, globals, &may_inspect)?;
+    let mut walk = Walk::from_variables(py, globals)?;
     // What no variable leads to is a root of its own. Those that can pin others are tried first.
     for must_pin in [true, false] {
         for &survivor in &survivors {
@@ -58,10 +50,10 @@ pub(crate) fn take<'py>(py: Python<'py>, subject: &Subject<'_, 'py>) -> PyResult
                 continue;
             };
             let facts = host::facts(&object);
-            let can_pin =
-                facts.is_some_and(|it| it.has_graph || it.grad.is_some() || it.base.is_some());
+            let can_pin = facts
+                .is_some_and(|it| it.node().is_some() || it.grad.is_some() || it.base.is_some());
             if can_pin == must_pin && walk.add_root(&object) {
-                walk.follow_native_references(&may_inspect);
+                walk.follow_native_references();
             }
         }
     }

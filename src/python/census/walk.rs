@@ -7,7 +7,10 @@ use rustc_hash::FxHashSet;
 use crate::leaks::Via;
 use crate::python::cpython::{address, can_refer, each_referent, is_a};
 use crate::python::host::{self, host};
-use crate::python::reach::{Graphs, Variable, globals_of_users_modules, named, variables};
+use crate::python::reach::backward::grad_of;
+use crate::python::reach::{
+    GraphNode, Graphs, Variable, globals_of_users_modules, named, variables,
+};
 use crate::sys::object::to_python;
 
 pub(super) struct Node<'py> {
@@ -19,7 +22,7 @@ pub(super) struct Node<'py> {
     pub(super) via: Option<Via>,
     /// The sequence number of the autograd node that it is, or that saved it.
     pub(super) sequence: Option<u64>,
-    is_graph_node: bool,
+    graph_node: Option<GraphNode<'py>>,
 }
 
 pub(super) struct Walk<'py> {
@@ -37,22 +40,20 @@ pub(super) struct Walk<'py> {
 }
 
 impl<'py> Walk<'py> {
-    /// `may_inspect` says whether a tensor's graph can be read without racing another thread.
     pub(super) fn from_variables(
         py: Python<'py>,
         globals: Option<&Bound<'py, PyDict>>,
-        may_inspect: &impl Fn(usize) -> bool,
     ) -> PyResult<Self> {
         let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
         let array = modules.get_item("numpy")?.and_then(|numpy| numpy.getattr("ndarray").ok());
         let array =
             array.and_then(|class| Some((class.clone().unbind(), class.getattr("base").ok()?)));
         let (nodes, root_names, seen) = Default::default();
-        let graphs = Graphs::new(py)?;
+        let graphs = Graphs::default();
         let mut walk =
             Self { py, nodes, root_names, seen, followed: 0, followed_natively: 0, array, graphs };
 
-        let mut roots = variables(py);
+        let mut roots = variables(py)?;
         roots.extend(globals.map(|globals| named(globals, true)).unwrap_or_default());
         // A path through a module leads everywhere, so those are tried only after the user's names.
         let is_module = |it: &Variable| it.object.is_instance_of::<PyModule>();
@@ -67,7 +68,7 @@ impl<'py> Walk<'py> {
             }
             walk.follow_python_references();
         }
-        walk.follow_native_references(may_inspect);
+        walk.follow_native_references();
         Ok(walk)
     }
 
@@ -77,23 +78,20 @@ impl<'py> Walk<'py> {
     }
 
     /// What Python code refers to directly is always found first.
-    pub(super) fn follow_native_references(&mut self, may_inspect: &impl Fn(usize) -> bool) {
+    pub(super) fn follow_native_references(&mut self) {
         loop {
             self.follow_python_references();
             let index = self.followed_natively;
             let Some(node) = self.nodes.get(index) else { return };
             self.followed_natively += 1;
-            if node.is_graph_node {
-                let object = node.object.clone();
-                for saved in self.graphs.saved_by(&object) {
+            if let Some(graph_node) = node.graph_node.clone() {
+                for saved in self.graphs.saved_by(&graph_node).unwrap_or_default() {
                     self.add(&saved, index, Some(Via::Graph));
                 }
-                for next in self.graphs.next_nodes(&object) {
-                    self.add_graph_node(&next, index);
+                for next in graph_node.next() {
+                    self.add_graph_node(next, index);
                 }
-            } else if is_a(&node.object, &host(self.py).tensor)
-                && may_inspect(address(&node.object))
-            {
+            } else if is_a(&node.object, &host(self.py).tensor) {
                 self.follow_tensor(index, &node.object.clone());
             } else if let Some(base) = self.array_base(&node.object) {
                 self.add(&base, index, Some(Via::NumPy));
@@ -103,13 +101,13 @@ impl<'py> Walk<'py> {
 
     fn follow_tensor(&mut self, index: usize, object: &Bound<'py, PyAny>) {
         let Some(facts) = host::facts(object) else { return };
-        for (related, via) in [(facts.base, Via::View), (facts.grad, Via::Grad)] {
+        for (related, via) in [(facts.base, Via::View), (grad_of(object, &facts), Via::Grad)] {
             if let Some(related) = related.and_then(|it| to_python(self.py, it).ok()) {
                 self.add(&related, index, Some(via));
             }
         }
-        if let Some(node) = self.graphs.node_of(object) {
-            self.add_graph_node(&node, index);
+        if let Some(node) = GraphNode::of(object) {
+            self.add_graph_node(node, index);
         }
     }
 
@@ -127,15 +125,13 @@ impl<'py> Walk<'py> {
     }
 
     /// A node that Python code has a name for was seen as a plain object, so it is keyed apart.
-    fn add_graph_node(&mut self, node: &Bound<'py, PyAny>, parent: usize) {
-        if self.seen.insert(address(node) + 1) {
-            self.seen.insert(address(node));
-            let sequence = node
-                .call_method0(pyo3::intern!(self.py, "_sequence_nr"))
-                .and_then(|it| it.extract());
-            let (object, anchor, via) = (node.clone(), self.nodes[parent].anchor, Some(Via::Graph));
-            let sequence = sequence.ok().filter(|&number| number != u64::MAX);
-            self.nodes.push(Node { object, parent, anchor, via, sequence, is_graph_node: true });
+    fn add_graph_node(&mut self, node: GraphNode<'py>, parent: usize) {
+        if self.seen.insert(address(&node.object) + 1) {
+            self.seen.insert(address(&node.object));
+            let (facts, object) = (node.edge.facts(), node.object.clone());
+            let sequence = facts.leaf().is_none().then_some(facts.sequence);
+            let (anchor, via) = (self.nodes[parent].anchor, Some(Via::Graph));
+            self.nodes.push(Node { object, parent, anchor, via, sequence, graph_node: Some(node) });
         }
     }
 
@@ -154,7 +150,7 @@ impl<'py> Walk<'py> {
             anchor,
             via,
             sequence,
-            is_graph_node: false,
+            graph_node: None,
         });
         true
     }

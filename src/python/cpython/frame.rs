@@ -53,7 +53,16 @@ impl<'call> ThisThread<'call> {
     #[inline]
     pub(crate) fn frames(self) -> impl Iterator<Item = Frame<'call>> {
         // SAFETY: see the type.
-        unsafe { Frame::stack_of(self.0.as_ptr()) }
+        let mut next =
+            unsafe { ta_thread_frame(self.0.as_ptr()) }.map(|raw| Frame(raw, PhantomData));
+        // Unlike `successors`, this looks for a caller only when one is asked for.
+        let mut has_started = false;
+        iter::from_fn(move || {
+            if std::mem::replace(&mut has_started, true) {
+                next = next?.caller();
+            }
+            next
+        })
     }
 
     /// Identifies the `contextvars` context, of which each asyncio task has its own.
@@ -94,6 +103,11 @@ pub(crate) struct CallId {
 }
 
 impl CallId {
+    /// Whether it is a call of the function with this code object.
+    pub(crate) fn runs(self, code: &Bound<'_, PyAny>) -> bool {
+        self.code == code.as_ptr() as usize
+    }
+
     pub(crate) fn of(object: &Bound<'_, PyFrame>) -> Self {
         // SAFETY: the frame is not used once Python code has run.
         unsafe { Frame::of(object) }.call()
@@ -112,22 +126,6 @@ impl<'call> Frame<'call> {
     pub(super) unsafe fn of(object: &'call Bound<'_, PyFrame>) -> Self {
         // SAFETY: the object is a frame.
         Self(unsafe { ta_frame_of(object.as_ptr()) }, PhantomData)
-    }
-
-    /// # Safety
-    /// The thread's frames must not return while the result is in use.
-    #[inline]
-    pub(super) unsafe fn stack_of(thread: *mut PyThreadState) -> impl Iterator<Item = Self> {
-        // SAFETY: promised by the caller.
-        let mut next = unsafe { ta_thread_frame(thread) }.map(|raw| Self(raw, PhantomData));
-        // Unlike `successors`, this looks for a caller only when one is asked for.
-        let mut has_started = false;
-        iter::from_fn(move || {
-            if std::mem::replace(&mut has_started, true) {
-                next = next?.caller();
-            }
-            next
-        })
     }
 
     #[inline]

@@ -49,8 +49,16 @@ Frame* ta_thread_frame(PyThreadState* thread) {
 }
 
 PyObject* ta_thread_context(PyThreadState* thread) { return thread->context; }
-unsigned long ta_thread_pthread(PyThreadState* thread) { return thread->thread_id; }
-unsigned long ta_thread_kernel_id(PyThreadState* thread) { return thread->native_thread_id; }
+
+// `PyGILState_Check` always says yes once a second interpreter has been made.
+bool ta_holds_gil(void) {
+#if PY_VERSION_HEX >= 0x030D0000
+  PyThreadState* attached = PyThreadState_GetUnchecked();
+#else
+  PyThreadState* attached = _PyThreadState_UncheckedGet();
+#endif
+  return attached && attached == PyGILState_GetThisThreadState();
+}
 
 bool ta_has_frame_hook(void) {
   return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;

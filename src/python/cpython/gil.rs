@@ -1,9 +1,12 @@
 //! State that the GIL guards.
 
 use std::cell::{Ref, RefCell, RefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
+
+use crate::os::thread_exit::ParkOnExit;
 
 /// No borrow may be held while Python code runs: a finalizer could ask for it again.
 pub(crate) struct Gil<T>(RefCell<T>);
@@ -62,4 +65,19 @@ impl Drop for CollectorPaused {
 pub(crate) fn collector_is_enabled(_py: Python<'_>) -> bool {
     // SAFETY: the GIL is held.
     unsafe { ffi::PyGC_IsEnabled() != 0 }
+}
+
+/// Runs `work` for a C caller, so that neither a panic nor the thread's end unwinds out of it.
+/// Gives `None` after a panic, and once the interpreter is shutting down.
+pub(crate) fn from_hook<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
+    let _parking = ParkOnExit::new();
+    catch_unwind(AssertUnwindSafe(|| Python::try_attach(work))).ok().flatten()
+}
+
+/// As [`from_hook`], but it never waits for the GIL: without it, it gives `None`.
+pub(crate) fn if_gil_is_held<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
+    unsafe extern "C" {
+        safe fn ta_holds_gil() -> bool;
+    }
+    ta_holds_gil().then(|| from_hook(work))?
 }

@@ -4,18 +4,24 @@
 //! other folder of the extension.
 
 mod bytecode;
+mod calls;
 mod code;
 mod frame;
 mod gil;
+mod methods;
 mod object;
 mod retype;
 mod slots;
 mod stacks;
 mod with_block;
 
+pub(crate) use calls::{OnReturn, count_calls, is_being_changed, is_in_call};
 pub(crate) use code::{Code, CodeFolders, Origin, Role, first_line, prepare};
 pub(crate) use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
-pub(crate) use gil::{AnyThreadWithGil, CollectorPaused, Gil, collector_is_enabled};
+pub(crate) use gil::{
+    AnyThreadWithGil, CollectorPaused, Gil, collector_is_enabled, from_hook, if_gil_is_held,
+};
+pub(crate) use methods::{AroundMethod, Original, hook_method};
 pub(crate) use object::{
     address, can_refer, each_referent, fields, instance_dict, is_a, is_builtin_container,
     is_of_collected_class, is_sequence_or_mapping, reference_count, revive,
@@ -25,5 +31,5 @@ pub(crate) use slots::{
     OnAllocation, OnDeath, Task, class_tree, hook_allocation, hook_free, hook_lifecycle, run_soon,
     use_new_of,
 };
-pub(crate) use stacks::{OtherThread, finished_frame, running_frames};
+pub(crate) use stacks::{finished_frame, running_calls, running_frames};
 pub(crate) use with_block::{Place, WithBlock};

@@ -9,6 +9,8 @@ use pyo3::ffi::{self, PyObject, PyTypeObject};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+use super::gil::from_hook;
+
 pub(crate) trait OnAllocation {
     /// The object is all zeros, so its native fields must not be read.
     fn allocated(object: &Bound<'_, PyAny>);
@@ -133,7 +135,7 @@ pub(crate) fn run_soon<T: Task>() {
     extern "C" fn run<T: Task>(_: *mut c_void) -> c_int {
         let status =
             |py: Python<'_>| T::run(py).map_err(|error| error.restore(py)).map_or(-1, |()| 0);
-        catch_unwind(|| Python::try_attach(status)).ok().flatten().unwrap_or(0)
+        from_hook(status).unwrap_or(0)
     }
     // SAFETY: it may be called at any time, and the function ignores its argument.
     unsafe { ffi::Py_AddPendingCall(Some(run::<T>), ptr::null_mut()) };

@@ -1,23 +1,15 @@
 //! Frames that may move or return whenever Python code runs, so only copies of them are handed out.
 
-use std::ffi::c_ulong;
 use std::iter;
-use std::ptr::NonNull;
 use std::rc::Rc;
 
-use pyo3::ffi::{self, PyThreadState};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrame};
 
 use super::code::Origin;
-use super::frame::Frame;
+use super::frame::{CallId, Frame, ThisThread};
 use super::gil::CollectorPaused;
 use super::object::each_referent;
-
-unsafe extern "C" {
-    fn ta_thread_pthread(thread: *mut PyThreadState) -> c_ulong;
-    fn ta_thread_kernel_id(thread: *mut PyThreadState) -> c_ulong;
-}
 
 /// What a frame held at one moment.
 pub(crate) struct FrameSnapshot<'py> {
@@ -55,43 +47,50 @@ pub(crate) fn finished_frame<'py>(object: &Bound<'py, PyFrame>) -> Option<FrameS
 }
 
 /// The frames of every thread: this one's first, and each from the innermost outwards.
-pub(crate) fn running_frames(py: Python<'_>) -> Vec<FrameSnapshot<'_>> {
+pub(crate) fn running_frames(py: Python<'_>) -> PyResult<Vec<FrameSnapshot<'_>>> {
+    read_stacks(py, |frame, _| FrameSnapshot::of(py, frame))
+}
+
+/// Where a frame stood at one moment.
+pub(crate) struct RunningCall {
+    pub(crate) call: CallId,
+    pub(crate) position: usize,
+    /// See [`Frame::operands`].
+    pub(crate) operands: Vec<usize>,
+    /// No Python frame lies inside it, so it is running, or its native callee is.
+    pub(crate) is_innermost: bool,
+}
+
+/// All threads' calls, but for the one that has called the extension.
+pub(crate) fn running_calls(py: Python<'_>) -> PyResult<Vec<RunningCall>> {
+    let caller = ThisThread::attached(py).frames().next().map(Frame::call);
+    read_stacks(py, |frame, is_innermost| {
+        let (call, position) = (frame.call(), frame.position());
+        (Some(call) != caller).then(|| RunningCall {
+            call,
+            position,
+            operands: frame.operands(py).collect(),
+            is_innermost,
+        })
+    })
+}
+
+/// `read` is also told whether the frame is its thread's innermost. It must run no Python code.
+fn read_stacks<T>(py: Python<'_>, read: impl Fn(Frame, bool) -> Option<T>) -> PyResult<Vec<T>> {
     let _paused = CollectorPaused::new(py);
-    // SAFETY: the GIL is held, and no Python code runs here.
-    let stacks = iter::once(unsafe { ffi::PyThreadState_Get() })
-        .chain(other_states(py))
-        .flat_map(|it| unsafe { Frame::stack_of(it) });
-    stacks.filter_map(|frame| FrameSnapshot::of(py, frame)).collect()
-}
-
-/// Another thread that is running Python code.
-pub(crate) struct OtherThread {
-    /// For each frame, innermost first. See [`Frame::operands`].
-    pub(crate) operands: Vec<Vec<usize>>,
-    pub(crate) kernel_id: u64,
-    pub(crate) pthread: libc::pthread_t,
-}
-
-impl OtherThread {
-    pub(crate) fn all(py: Python<'_>) -> Vec<Self> {
-        // SAFETY: the GIL is held, and no Python code runs here.
-        let read = |state| unsafe {
-            let operands = Frame::stack_of(state).map(|it| it.operands(py).collect()).collect();
-            Self {
-                operands,
-                kernel_id: ta_thread_kernel_id(state),
-                pthread: ta_thread_pthread(state),
-            }
-        };
-        other_states(py).map(read).filter(|thread| !thread.operands.is_empty()).collect()
-    }
-}
-
-fn other_states(_py: Python<'_>) -> impl Iterator<Item = *mut PyThreadState> {
-    // SAFETY: Python threads leave the list only while they hold the GIL.
-    unsafe {
-        let first = NonNull::new(ffi::PyInterpreterState_ThreadHead(ffi::PyInterpreterState_Get()));
-        let all = iter::successors(first, |it| NonNull::new(ffi::PyThreadState_Next(it.as_ptr())));
-        all.map(NonNull::as_ptr).filter(|&state| state != ffi::PyThreadState_Get())
-    }
+    // Threads join the interpreter's list without the GIL, under a lock that only this takes.
+    let threads = py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
+    let objects: Vec<_> =
+        threads.values().iter().filter_map(|it| it.cast_into::<PyFrame>().ok()).collect();
+    let own = ThisThread::attached(py).frames().next();
+    // SAFETY: the GIL is held from here on, so no other thread makes progress.
+    let others = objects.iter().map(|object| unsafe { Frame::of(object) });
+    let others =
+        others.filter(|frame| !frame.has_finished() && Some(frame.call()) != own.map(Frame::call));
+    let stacks =
+        own.into_iter().chain(others).map(|top| iter::successors(Some(top), |it| it.caller()));
+    Ok(stacks
+        .flat_map(Iterator::enumerate)
+        .filter_map(|(depth, frame)| read(frame, depth == 0))
+        .collect())
 }

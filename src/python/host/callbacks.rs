@@ -56,6 +56,8 @@ callbacks! {
     /// Marks a tensor that a real run would have released, so that using it warns.
     fn mark_dry_run(tensor: &Bound<'_, PyAny>, record: ReleaseRecord) -> PyResult<()>;
     fn warn_dry_run_close(label: &str, arena: SourceLine) -> PyResult<()>;
+    /// Makes a module let go of its `script_object`s, and raise when it is used.
+    fn drop_native_state(module: &Bound<'_, PyAny>, line: SourceLine) -> PyResult<()>;
     /// Raises `LeakError` if what survives a `leak_check` is a leak.
     fn check_for_leaks(block: &Bound<'_, PyAny>) -> PyResult<()>;
     /// Tells `torcharena run` that memory has grown enough for another look.

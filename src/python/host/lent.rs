@@ -13,11 +13,18 @@ use crate::python::cpython::{self, CodeFolders, is_a};
 pub(crate) struct Host {
     pub(crate) enabled: bool,
     pub(crate) tensor: Py<PyType>,
+    /// The native base class of `tensor`.
+    pub(crate) tensor_base: Py<PyType>,
+    /// Autograd's engine, and the code of the one function through which torch calls it.
+    pub(crate) engine: Py<PyType>,
+    pub(crate) engine_caller: Py<PyAny>,
     pub(crate) released_tensor: Py<PyType>,
     pub(crate) module: Py<PyType>,
     pub(crate) optimizer: Py<PyType>,
     /// Every class whose instances hold training state.
     pub(crate) stateful: Vec<Py<PyType>>,
+    /// A TorchScript module, or the packed weights of a quantized one.
+    pub(crate) script_object: Py<PyType>,
     pub(crate) handle: Py<PyType>,
     pub(crate) deque: Py<PyType>,
     /// Searched like containers, though they are neither sequences nor mappings.

@@ -8,42 +8,76 @@ use pyo3::types::PyIterator;
 use rustc_hash::FxHashSet;
 
 use super::handle::Handle;
+use super::others::{OwnedByHandles, is_self_contained};
 use super::registry;
-use crate::python::cpython::{address, is_a};
-use crate::python::host::{self, Cause, OwnershipError, host};
+use crate::python::cpython::{address, instance_dict, is_a, user_line};
+use crate::python::host::{self, Cause, OwnershipError, callbacks, host};
+use crate::python::reach::backward::grad_of;
 use crate::python::reach::{Found, Reach, search, search_all, training};
-use crate::python::release::in_use::Patience;
 use crate::python::release::{self, Failures, Reason};
 
 /// Closing less than this is not worth a walk through the heaps.
 const WORTH_TRIMMING: usize = 1 << 20;
 
-/// Releases all that belongs to a tensor, module or optimizer.
+/// Releases all that belongs to a tensor, module or optimizer, of which the caller has one reference.
 pub(super) fn close_value(object: &Bound<'_, PyAny>) -> PyResult<()> {
-    let py = object.py();
+    let (py, may_share) = (object.py(), !is_self_contained(object));
     let mut found = search(object, Reach::Strict);
-    let grad = host::facts(object).and_then(|facts| facts.grad);
+    let grad = host::facts(object).and_then(|facts| grad_of(object, &facts));
     found.tensors.extend(grad.and_then(|grad| host::existing_object(py, grad)));
 
-    let shared = owned_tensors(py);
-    found.tensors.retain(|tensor| !shared.contains(&address(tensor)));
-    if is_a(object, &host(py).module) || host::facts(object).is_some_and(|it| it.requires_grad) {
+    let others = if may_share { OwnedByHandles::find(py) } else { OwnedByHandles::default() };
+    let is_ours = |part: &Bound<'_, PyAny>| !others.includes(py, address(part));
+    found.modules.retain(is_ours);
+    let had_native_state = take_native_state(py, &mut found)?;
+    found.tensors.retain(is_ours);
+    let is_trained =
+        is_a(object, &host(py).module) || host::facts(object).is_some_and(|it| it.requires_grad);
+    if is_trained && (may_share || had_native_state) {
         let state = training::optimizer_state(py, &found.tensors)?;
-        found.tensors.extend(state.into_iter().filter(|it| !shared.contains(&address(it))));
+        found.tensors.extend(state.into_iter().filter(is_ours));
     }
 
-    let mut failures = Failures::default();
-    close_all(&found.handles, &mut failures);
-    let bytes = storage_bytes(&found.tensors);
-    failures.add(release::force(
-        py,
-        &found.tensors,
-        &Reason::here(py, Cause::Close),
-        Patience::Deliberate,
-    ));
-    if bytes >= WORTH_TRIMMING {
+    let is_large = had_native_state || storage_bytes(&found.tensors) >= WORTH_TRIMMING;
+    let outcome = release_found(py, &found, Cause::Close);
+    if is_large {
         release::trim(py);
     }
+    outcome
+}
+
+/// `release(obj)`.
+pub(crate) fn release_now(obj: &Bound<'_, PyAny>) -> PyResult<()> {
+    let (py, mut found) = (obj.py(), releasable(obj, "release")?);
+    if let Ok(handle) = obj.cast::<Handle>() {
+        return handle.get().close(py);
+    }
+    take_native_state(py, &mut found)?;
+    release_found(py, &found, Cause::Release)
+}
+
+/// Makes modules let go of weights that native code keeps for them, as for TorchScript and
+/// quantized modules, and adds the tensors that this brings to light. Says whether there were any.
+fn take_native_state<'py>(py: Python<'py>, found: &mut Found<'py>) -> PyResult<bool> {
+    let mut changed = Vec::new();
+    for module in found.modules.iter().filter(|module| has_native_state(module)) {
+        callbacks(py).drop_native_state(py, module, (&user_line(py, None)).into())?;
+        changed.push(module.clone());
+    }
+    let has_changed = !changed.is_empty();
+    found.tensors.extend(search_all(py, changed, Reach::Strict).tensors);
+    Ok(has_changed)
+}
+
+pub(crate) fn has_native_state(module: &Bound<'_, PyAny>) -> bool {
+    let is_native = |value: Bound<'_, PyAny>| is_a(&value, &host(module.py()).script_object);
+    instance_dict(module).is_some_and(|attributes| attributes.values().into_iter().any(is_native))
+}
+
+fn release_found(py: Python<'_>, found: &Found, cause: Cause) -> PyResult<()> {
+    let mut failures = Failures::default();
+    close_all(&found.handles, &mut failures);
+    failures.add(release::force(py, &found.tensors, &Reason::here(py, cause)));
     failures.into_result(py, None)
 }
 
@@ -51,11 +85,6 @@ fn storage_bytes(tensors: &[Bound<'_, PyAny>]) -> usize {
     let mut seen = FxHashSet::default();
     let facts = tensors.iter().filter_map(host::facts);
     facts.filter(|facts| seen.insert(facts.storage)).map(|facts| facts.storage_bytes).sum()
-}
-
-/// The addresses of the tensors that open handles own.
-pub(crate) fn owned_tensors(py: Python<'_>) -> FxHashSet<usize> {
-    search_all(py, registry::values(py), Reach::Strict).tensors.iter().map(address).collect()
 }
 
 /// The handles among `objects`.
@@ -81,9 +110,12 @@ pub(crate) fn releasable<'py>(obj: &Bound<'py, PyAny>, verb: &str) -> PyResult<F
     }
     let found = search(obj, Reach::Strict);
     as_handles(&found.handles).try_for_each(|handle| handle.check_thread(obj.py()))?;
-    let owned = owned_tensors(obj.py());
-    if registry::owner_line(obj).is_some()
-        || found.tensors.iter().any(|it| owned.contains(&address(it)))
+    let owned = OwnedByHandles::find(obj.py());
+    let is_owned = |part: &Bound<'_, PyAny>| owned.includes(obj.py(), address(part));
+    let mut native_modules = found.modules.iter().filter(|module| has_native_state(module));
+    if registry::owner_line(obj.py(), address(obj)).is_some()
+        || found.tensors.iter().any(is_owned)
+        || native_modules.any(is_owned)
     {
         return Err(OwnershipError::new_err(format!(
             "cannot {verb} what an open handle owns. Close the handle, or {verb} that."

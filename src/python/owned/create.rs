@@ -28,7 +28,7 @@ pub(crate) fn own(
     if release::is_released(object) {
         return Err(release::released_error(object.py(), address(object)));
     }
-    if let Some(line) = registry::owner_line(object) {
+    if let Some(line) = registry::owner_line(object.py(), address(object)) {
         return Err(OwnershipError::new_err(format!(
             "the handle made at {line} already owns this object. Use its transfer() to pass it on."
         )));
@@ -49,8 +49,8 @@ pub(crate) fn hold_pointer(
     match charge {
         Ok(charge) => Handle::open(handle, Payload::pointer(address, free, charge), label),
         Err(over) => {
-            let message =
-                refusal::explain(handle.py(), Refusal::OverLimit(over)).unwrap_or_default();
+            let message = refusal::heading(Refusal::OverLimit(over))
+                + &refusal::largest_lines(handle.py(), over.account);
             // The caller may have no other copy of the address.
             free.call1(handle.py(), (address,))?;
             Err(OutOfMemoryError::new_err(format!("{message}\nThe {label} was freed.")))

@@ -9,6 +9,7 @@ use super::payload::Payload;
 use super::{registry, threads};
 use crate::budget::Charge;
 use crate::leaks::Line;
+use crate::os::thread_exit::ParkOnExit;
 use crate::python::cpython::{self, AnyThreadWithGil, Gil, address};
 use crate::python::host::{
     ArenaError, Fate, HandleEnd, OwnershipError, WrongThreadError, callbacks,
@@ -218,16 +219,17 @@ impl Handle {
         made: Line,
         joins_arena: bool,
     ) {
-        let value =
-            payload.peek(|it| it.charge().is_none().then(|| it.object.as_ptr() as usize)).flatten();
+        let value = payload
+            .peek(|it| it.charge().is_none().then(|| it.object.bind(handle.py()).clone()))
+            .flatten();
         handle.get().0.get_or_init(|| State {
             // SAFETY: `State::unlist` removes it, at the latest when the handle is dropped.
-            serial: unsafe { registry::add(handle, value, &made) },
+            serial: unsafe { registry::add(handle, value.as_ref(), &made) },
             address: address(handle),
             generation: Generation::current(),
             history: Gil::new(History { made, ended: None, dry_run_close: None }),
             payload,
-            value,
+            value: value.as_ref().map(address),
             label,
         });
         if joins_arena {
@@ -300,6 +302,7 @@ impl Drop for Handle {
     /// Matters only where a subclass has replaced `__del__`. A `Resource` is then queued.
     fn drop(&mut self) {
         let Some(state) = self.0.get() else { return };
+        let _parking = ParkOnExit::new();
         // SAFETY: Python objects are deallocated under the GIL.
         state.unlist(unsafe { Python::assume_attached() });
         if state.value.is_some() || state.generation.is_inherited() {

@@ -6,9 +6,10 @@ use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::payload::Payload;
-use crate::python::cpython::{AnyThreadWithGil, Gil, ThisThread};
+use crate::os::thread_exit::ParkOnExit;
+use crate::python::cpython::{AnyThreadWithGil, Gil, ThisThread, from_hook};
 use crate::python::host::ArenaError;
-use crate::python::release::{self, in_use::Patience};
+use crate::python::release;
 use crate::python::tracking::current;
 use crate::python::tracking::generation::Generation;
 use crate::scope::{Owner, ReleaseQueue};
@@ -34,7 +35,7 @@ impl Drop for Sentinel {
     fn drop(&mut self) {
         // After a fork and at exit, one thread clears the states of all.
         if self.thread == current::thread_id() && !self.generation.is_inherited() {
-            Python::try_attach(|py| {
+            from_hook(|py| {
                 own_queue(py).inspect(|queue| release_all(py, queue.close()));
                 QUEUES.write(py).0.remove(&self.thread);
                 current::unregister_thread(py);
@@ -63,13 +64,20 @@ pub(super) fn release_queue(py: Python<'_>) -> PyResult<Queue> {
     Ok(queues.0.entry(current::thread_id()).or_insert_with(ReleaseQueue::for_this_thread).clone())
 }
 
-/// Runs the releases that had to wait. Every public function starts with it.
+/// Every public function starts with it, and holds the result until it returns.
+#[inline]
+pub(crate) fn begin_call(py: Python<'_>) -> PyResult<ParkOnExit> {
+    let parking = ParkOnExit::new();
+    run_deferred(py).map(|()| parking)
+}
+
+/// Runs the releases that had to wait.
 #[inline]
 pub(crate) fn run_deferred(py: Python<'_>) -> PyResult<()> {
     if QUEUES.read(py).0.get(&current::thread_id()).is_some_and(|queue| queue.has_values()) {
         release_queued(py);
     }
-    release::finish_pending(py, Patience::Routine)
+    release::finish_pending(py)
 }
 
 pub(crate) fn release_queued(py: Python<'_>) {

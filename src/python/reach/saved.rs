@@ -5,39 +5,52 @@ use pyo3::prelude::*;
 use pyo3::types::{PyFunction, PyModule, PyString, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::python::cpython::{address, can_refer, each_referent, is_a};
+use super::backward;
+use crate::python::cpython::{
+    CollectorPaused, address, can_refer, each_referent, is_a, is_being_changed,
+};
 use crate::python::host::{self, host};
+use crate::sys::graph::Edge;
 
+/// A node of an autograd graph, as libtorch and as Python know it.
+#[derive(Clone)]
+pub(crate) struct GraphNode<'py> {
+    pub(crate) edge: Edge,
+    pub(crate) object: Bound<'py, PyAny>,
+}
+
+impl<'py> GraphNode<'py> {
+    /// `None` for a leaf, and while a call may be replacing the tensor's node.
+    pub(crate) fn of(tensor: &Bound<'py, PyAny>) -> Option<Self> {
+        let native =
+            host::native(tensor).filter(|_| !is_being_changed(tensor.py(), address(tensor)))?;
+        Self::new(tensor.py(), Edge::as_it_stands(native)?)
+    }
+
+    pub(crate) fn next(&self) -> Vec<Self> {
+        self.edge.next().filter_map(|edge| Self::new(self.object.py(), edge)).collect()
+    }
+
+    fn new(py: Python<'py>, edge: Edge) -> Option<Self> {
+        Some(Self { object: edge.to_python(py).ok()?, edge })
+    }
+}
+
+#[derive(Default)]
 pub(crate) struct Graphs<'py> {
-    /// `TensorBase.grad_fn`, which no subclass can override.
-    grad_fn: Bound<'py, PyAny>,
-    no_overrides: Bound<'py, PyAny>,
+    /// By class of node: the attributes that give what it saved.
     saved_names: FxHashMap<usize, Vec<Bound<'py, PyString>>>,
 }
 
 impl<'py> Graphs<'py> {
-    pub(crate) fn new(py: Python<'py>) -> PyResult<Self> {
-        let native = py.import("torch._C")?;
-        let grad_fn = native.getattr("TensorBase")?.getattr("grad_fn")?;
-        let no_overrides = native.call_method0("DisableTorchFunction")?;
-        no_overrides.call_method0("__enter__")?;
-        Ok(Self { grad_fn, no_overrides, saved_names: FxHashMap::default() })
-    }
-
-    pub(crate) fn node_of(&self, tensor: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
-        host::native(tensor).filter(|tensor| tensor.facts().has_graph)?;
-        self.grad_fn.call_method1(intern!(tensor.py(), "__get__"), (tensor,)).ok()
-    }
-
-    pub(crate) fn next_nodes(&self, node: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
-        let edges = node.getattr(intern!(node.py(), "next_functions")).and_then(|it| it.extract());
-        let edges: Vec<(Option<Bound<PyAny>>, usize)> = edges.unwrap_or_default();
-        edges.into_iter().filter_map(|(next, _)| next).collect()
-    }
-
     /// Saved tensors, what pack hooks made of them, the hooks, and a leaf node's tensor.
-    pub(crate) fn saved_by(&mut self, node: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
+    /// `None` while a backward pass may be freeing them. The collector must be paused.
+    pub(crate) fn saved_by(&mut self, node: &GraphNode<'py>) -> Option<Vec<Bound<'py, PyAny>>> {
+        let (facts, node) = (node.edge.facts(), &node.object);
         let (py, class) = (node.py(), node.get_type());
+        if facts.leaf().is_none() && backward::is_running(py, facts.id) {
+            return None;
+        }
         let names = self.saved_names.entry(address(&class)).or_insert_with(|| {
             let names =
                 class.dir().into_iter().flatten().filter_map(|it| it.cast_into::<PyString>().ok());
@@ -63,44 +76,55 @@ impl<'py> Graphs<'py> {
             );
         }
         found.retain(can_refer);
-        found
+        Some(found)
     }
 
     /// The addresses of the tensors that backward passes from `roots` may need, among them those
     /// that only Python objects hold, such as the random state of a checkpoint.
-    pub(crate) fn needs(&mut self, roots: &[Bound<'py, PyAny>]) -> FxHashSet<usize> {
-        let mut work: Vec<_> =
-            roots.iter().filter_map(|it| Some((self.node_of(it)?, true))).collect();
+    /// `None` if a node that this thread made from `first_node` on cannot be read just now.
+    pub(crate) fn needs(
+        &mut self,
+        py: Python<'py>,
+        roots: &[Bound<'py, PyAny>],
+        first_node: u64,
+    ) -> Option<FxHashSet<usize>> {
+        let _paused = CollectorPaused::new(py);
+        let mut nodes: Vec<_> = roots.iter().filter_map(GraphNode::of).collect();
+        let (mut work, mut seen_nodes) = (Vec::new(), FxHashSet::default());
+        while let Some(node) = nodes.pop() {
+            let facts = node.edge.facts();
+            if seen_nodes.insert(facts.id) {
+                match self.saved_by(&node) {
+                    Some(saved) => work.extend(saved),
+                    None if facts.is_from_this_thread && facts.sequence >= first_node => {
+                        return None;
+                    }
+                    None => {}
+                }
+                nodes.extend(node.next());
+                work.push(node.object);
+            }
+        }
         let (mut seen, mut alive) = (FxHashSet::default(), Vec::new());
-        while let Some((object, is_node)) = work.pop() {
-            let py = object.py();
+        while let Some(object) = work.pop() {
             let leads_everywhere = object.is_instance_of::<PyType>()
                 || object.is_instance_of::<PyModule>()
                 || is_a(&object, &host(py).module);
-            if leads_everywhere || !seen.insert((address(&object), is_node)) {
+            if leads_everywhere || !seen.insert(address(&object)) {
                 continue;
             }
-            if is_node {
-                work.extend(self.next_nodes(&object).into_iter().map(|next| (next, true)));
-                work.extend(self.saved_by(&object).into_iter().map(|saved| (saved, false)));
-            }
             if object.is_instance_of::<PyFunction>() {
-                let parts = ["__closure__", "__defaults__"].map(|part| object.getattr(part).ok());
-                work.extend(parts.into_iter().flatten().map(|part| (part, false)));
+                work.extend(
+                    ["__closure__", "__defaults__"]
+                        .iter()
+                        .filter_map(|part| object.getattr(part).ok()),
+                );
             } else {
-                each_referent(&object, |it| {
-                    work.extend(can_refer(it).then(|| (it.clone(), false)))
-                });
+                each_referent(&object, |it| work.extend(can_refer(it).then(|| it.clone())));
             }
             // An address identifies an object only while it lives.
             alive.push(object);
         }
-        alive.iter().filter(|object| host::native(object).is_some()).map(address).collect()
-    }
-}
-
-impl Drop for Graphs<'_> {
-    fn drop(&mut self) {
-        drop(self.no_overrides.call_method1("__exit__", ((), (), ())));
+        Some(alive.iter().filter(|object| host::native(object).is_some()).map(address).collect())
     }
 }

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 use rustc_hash::FxHashSet;
 
+use super::backward::grad_of;
 use crate::python::cpython::{
     self, CollectorPaused, address, can_refer, each_referent, instance_dict, is_a,
 };
@@ -22,6 +23,7 @@ pub(crate) enum Reach {
 pub(crate) struct Found<'py> {
     pub(crate) tensors: Vec<Bound<'py, PyAny>>,
     pub(crate) handles: Vec<Bound<'py, PyAny>>,
+    pub(crate) modules: Vec<Bound<'py, PyAny>>,
 }
 
 impl<'py> Found<'py> {
@@ -62,7 +64,7 @@ pub(crate) fn search_all<'py>(
             if !is_strict {
                 enter(&object, false);
             }
-            let grad = facts.grad.filter(|_| in_module || !is_strict);
+            let grad = (in_module || !is_strict).then(|| grad_of(&object, &facts)).flatten();
             let related = grad.into_iter().chain(facts.base.filter(|_| !is_strict));
             work.extend(related.filter_map(|it| Some((host::existing_object(py, it)?, false))));
             if !seen.contains(&(address(&object), !in_module)) {
@@ -75,7 +77,8 @@ pub(crate) fn search_all<'py>(
             work.extend(state.iter().flat_map(|state| state.values()).map(|it| (it, false)));
         } else if is_module {
             enter(&object, true);
-            work.extend(attribute_dict(&object, "_modules").map(|it| (it.into_any(), false)));
+            work.extend(children_of(&object).map(|it| (it, false)));
+            found.modules.push(object);
         } else if is_searchable(&object)
             || host.stateful.iter().any(|it| !is_strict && is_a(&object, it))
         {
@@ -83,6 +86,17 @@ pub(crate) fn search_all<'py>(
         }
     }
     found
+}
+
+/// The dictionary of a module's submodules, or the module that a TorchScript wrapper stands for.
+fn children_of<'py>(module: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+    let (py, attributes) = (module.py(), instance_dict(module)?);
+    let get = |name| attributes.get_item(name).ok().flatten();
+    let children =
+        get(intern!(py, "_actual_script_module")).or_else(|| get(intern!(py, "_modules")))?;
+    let scripted = (!children.is_instance_of::<PyDict>())
+        .then(|| attribute_dict(&children, "_python_modules"));
+    Some(scripted.flatten().map_or(children, Bound::into_any))
 }
 
 pub(super) fn attribute_dict<'py>(

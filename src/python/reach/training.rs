@@ -55,7 +55,7 @@ fn scan_heap(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
     // Some versions start with a few hundred frozen objects of their own.
     if collector.call_method0("get_freeze_count")?.extract::<usize>()? > 10_000 {
         objects.push(py.import("sys")?.getattr("modules")?);
-        objects.extend(variables(py).into_iter().map(|variable| variable.object));
+        objects.extend(variables(py)?.into_iter().map(|variable| variable.object));
         let mut seen: FxHashSet<_> = objects.iter().map(address).collect();
         let mut next = 0;
         while let Some(object) = objects.get(next).cloned() {

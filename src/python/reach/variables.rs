@@ -14,9 +14,9 @@ pub(crate) struct Variable<'py> {
 }
 
 /// The variables of every running function, and the globals of the user's.
-pub(crate) fn variables(py: Python<'_>) -> Vec<Variable<'_>> {
+pub(crate) fn variables(py: Python<'_>) -> PyResult<Vec<Variable<'_>>> {
     let (mut found, mut namespaces) = (Vec::new(), Vec::new());
-    for frame in cpython::running_frames(py) {
+    for frame in cpython::running_frames(py)? {
         let is_users = frame.origin == Origin::User;
         let variables = frame.variables.into_iter();
         found.extend(variables.map(|(name, object)| Variable {
@@ -30,7 +30,7 @@ pub(crate) fn variables(py: Python<'_>) -> Vec<Variable<'_>> {
     for namespace in namespaces.iter().filter(|namespace| seen.insert(address(namespace))) {
         found.extend(named(namespace, true));
     }
-    found
+    Ok(found)
 }
 
 pub(crate) fn named<'py>(namespace: &Bound<'py, PyDict>, is_users: bool) -> Vec<Variable<'py>> {
@@ -54,4 +54,10 @@ pub(crate) fn globals_of_users_modules<'py>(modules: &Bound<'py, PyDict>) -> Vec
         Some(globals.filter(|it| !it.object.is_instance_of::<PyModule>()).map(qualified))
     };
     named(modules, false).into_iter().filter_map(globals).flatten().collect()
+}
+
+/// The addresses of the objects that other threads have passed to the native calls they are in.
+pub(crate) fn operands_of_other_threads(py: Python<'_>) -> PyResult<FxHashSet<usize>> {
+    let innermost = cpython::running_calls(py)?.into_iter().filter(|call| call.is_innermost);
+    Ok(innermost.flat_map(|call| call.operands).collect())
 }

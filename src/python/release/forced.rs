@@ -1,25 +1,44 @@
 //! Releases tensors whoever refers to them.
 
-use std::mem;
-
 use pyo3::prelude::*;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::in_use::{InUse, Patience};
+use super::in_use::{is_in_use, start_counting};
 use super::record::Reason;
 use super::tombstone::PendingRelease;
-use crate::python::cpython::{AnyThreadWithGil, CollectorPaused, Gil};
+use crate::python::cpython::{AnyThreadWithGil, CollectorPaused, Gil, OnReturn, address};
 use crate::python::host::{self, host};
 
 struct Pending {
-    /// A native call may still be using these.
-    releases: Vec<PendingRelease>,
+    /// By address. A native call is still using each.
+    releases: FxHashMap<usize, PendingRelease>,
     trim_is_owed: bool,
 }
 
 // SAFETY: it holds only Python objects.
 unsafe impl AnyThreadWithGil for Pending {}
 
-static PENDING: Gil<Pending> = Gil::new(Pending { releases: Vec::new(), trim_is_owed: false });
+static PENDING: Gil<Pending> =
+    Gil::new(Pending { releases: FxHashMap::with_hasher(FxBuildHasher), trim_is_owed: false });
+
+/// The last call out finishes the release.
+impl OnReturn for Pending {
+    #[inline]
+    fn is_waiting(py: Python<'_>) -> bool {
+        !PENDING.read(py).releases.is_empty()
+    }
+
+    fn returned(py: Python<'_>, address: usize) {
+        if let Err(error) = finish(py, &[address]) {
+            error.write_unraisable(py, None);
+        }
+    }
+}
+
+/// The sooner this runs, the fewer calls are under way that were not counted.
+pub(crate) fn count_calls(py: Python<'_>) -> PyResult<()> {
+    start_counting::<Pending>(py)
+}
 
 /// Whether a NumPy array may point into the storage and rely on this very object to keep it.
 pub(crate) fn may_back_an_array(object: &Bound<'_, PyAny>) -> bool {
@@ -27,53 +46,51 @@ pub(crate) fn may_back_an_array(object: &Bound<'_, PyAny>) -> bool {
     is_plain && host::facts(object).is_some_and(|facts| facts.may_back_an_array())
 }
 
-/// Each tensor raises from now on, and its memory goes as soon as no native call can be using it.
-pub(crate) fn force(
-    py: Python<'_>,
-    tensors: &[Bound<'_, PyAny>],
-    reason: &Reason,
-    patience: Patience,
-) -> PyResult<()> {
+/// Each tensor raises from now on, and its memory goes as soon as no native call is using it.
+pub(crate) fn force(py: Python<'_>, tensors: &[Bound<'_, PyAny>], reason: &Reason) -> PyResult<()> {
+    count_calls(py)?;
     let paused = CollectorPaused::new(py);
     for tensor in tensors {
         let pin_storage = may_back_an_array(tensor);
         if let Some(mut release) = PendingRelease::begin(tensor, reason.clone())? {
             release.pin_storage = pin_storage;
-            PENDING.write(py).releases.push(release);
+            PENDING.write(py).releases.insert(address(tensor), release);
         }
     }
     drop(paused);
-    finish_pending(py, patience)
+    finish(py, &tensors.iter().map(address).collect::<Vec<_>>())
 }
 
+/// For releases that wait on a call which was not counted, and so will not finish them.
 #[inline]
-pub(crate) fn finish_pending(py: Python<'_>, patience: Patience) -> PyResult<()> {
-    if PENDING.read(py).releases.is_empty() {
-        Ok(())
-    } else {
-        finish_those_not_in_use(py, patience)
+pub(crate) fn finish_pending(py: Python<'_>) -> PyResult<()> {
+    if !Pending::is_waiting(py) {
+        return Ok(());
     }
+    let addresses: Vec<_> = PENDING.read(py).releases.keys().copied().collect();
+    finish(py, &addresses)
 }
 
 /// Hands free pages back now, and again when what is pending has gone.
 pub(crate) fn trim(py: Python<'_>) {
-    let mut pending = PENDING.write(py);
-    pending.trim_is_owed = !pending.releases.is_empty();
+    let is_waiting = Pending::is_waiting(py);
+    PENDING.write(py).trim_is_owed = is_waiting;
     crate::pool::trim();
 }
 
-fn finish_those_not_in_use(py: Python<'_>, patience: Patience) -> PyResult<()> {
-    let paused = CollectorPaused::new(py);
-    let Some(in_use) = InUse::find(py, patience) else { return Ok(()) };
-    let all = mem::take(&mut PENDING.write(py).releases);
-    let (busy, free): (_, Vec<_>) =
-        all.into_iter().partition(|it| in_use.includes(it.object.bind(py)));
-    PENDING.write(py).releases = busy;
-    // Dropping a successor lets go of the GIL, so all are made first.
-    let successors: Vec<_> = free.into_iter().map(|release| release.finish(py)).collect();
-    drop(paused);
-    let has_freed = !successors.is_empty();
-    let outcome = successors.into_iter().try_for_each(|successor| successor.map(drop));
+/// Finishes those of the releases that no call is holding up. Finalizers may run.
+fn finish(py: Python<'_>, addresses: &[usize]) -> PyResult<()> {
+    let (mut outcome, mut has_freed) = (Ok(()), false);
+    for address in addresses {
+        let paused = CollectorPaused::new(py);
+        if !PENDING.read(py).releases.contains_key(address) || is_in_use(py, *address) {
+            continue;
+        }
+        let release = PENDING.write(py).releases.remove(address);
+        let successor = release.map(|release| release.finish(py)).transpose();
+        drop(paused);
+        (outcome, has_freed) = (outcome.and(successor.map(drop)), true);
+    }
     if has_freed && PENDING.read(py).trim_is_owed {
         trim(py);
     }

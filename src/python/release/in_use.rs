@@ -1,70 +1,75 @@
-//! Finds out which tensors a native call may be using right now.
+//! Knows which tensors a native call is using right now.
 //!
 //! A tensor's methods borrow its native handle and let go of the GIL, so taking the handle away
-//! under one would crash it. As in a conservative collector, a tensor is taken to be in use if its
-//! address is on a stack. We hold the GIL, so every thread comes to a stop sooner or later.
-
-use std::thread;
-use std::time::{Duration, Instant};
+//! under one would crash it. Other arguments are copied, and are safe. So the calls of methods are
+//! counted, from the import on. Those that began before that are found once, from the stacks.
 
 use pyo3::prelude::*;
-use rustc_hash::FxHashSet;
+use pyo3::types::PyCFunction;
+use rustc_hash::FxHashMap;
 
-use crate::os::threads::{self, Activity};
-use crate::python::cpython::{OtherThread, ThisThread, address};
-use crate::sys::object::native_address;
+use crate::python::cpython::{
+    self, AnyThreadWithGil, CallId, CollectorPaused, Gil, OnReturn, address, each_referent,
+};
+use crate::python::host::{self, host};
 
-/// How long to wait for threads that are computing. What has to wait longer is tried again later.
-#[derive(Clone, Copy)]
-pub(crate) enum Patience {
-    /// For calls that are made at every step.
-    Routine,
-    /// For calls whose purpose is to get memory back.
-    Deliberate,
+/// An instruction that was running when counting began.
+type EarlyCall = (CallId, usize);
+
+/// By the address of a tensor that they may be using. `None` until counting begins.
+struct EarlyCalls(Option<FxHashMap<usize, Vec<EarlyCall>>>);
+
+// SAFETY: it holds only numbers.
+unsafe impl AnyThreadWithGil for EarlyCalls {}
+
+static EARLY_CALLS: Gil<EarlyCalls> = Gil::new(EarlyCalls(None));
+
+/// A second call does nothing.
+pub(super) fn start_counting<H: OnReturn>(py: Python<'_>) -> PyResult<()> {
+    if EARLY_CALLS.read(py).0.is_some() {
+        return Ok(());
+    }
+    EARLY_CALLS.write(py).0 = Some(FxHashMap::default());
+    let is_in_place =
+        |name: &str| name.ends_with('_') && !name.ends_with("__") || name == "__setitem__";
+    cpython::count_calls::<H>(host(py).tensor_base.bind(py), is_in_place)?;
+    let early = find_early_calls(py)?;
+    EARLY_CALLS.write(py).0 = Some(early);
+    Ok(())
 }
 
-/// The operands of the instruction that each other thread is in. Unlike [`InUse`] it reads no
-/// native stack, where a stale word could pass for a tensor, so it may be a reason to release.
-pub(crate) fn running_operands(py: Python<'_>) -> FxHashSet<usize> {
-    OtherThread::all(py).into_iter().flat_map(|mut other| other.operands.swap_remove(0)).collect()
+/// The answer holds until the GIL is next released.
+pub(super) fn is_in_use(py: Python<'_>, tensor: usize) -> bool {
+    let early = EARLY_CALLS.read(py).0.as_ref().and_then(|calls| calls.get(&tensor).cloned());
+    let is_still_running = |early: Vec<EarlyCall>| {
+        // Unsure means wait.
+        let Ok(running) = cpython::running_calls(py) else { return true };
+        running.iter().any(|it| early.contains(&(it.call, it.position)))
+    };
+    early.is_some_and(is_still_running) || cpython::is_in_call(py, tensor)
 }
 
-pub(crate) struct InUse(FxHashSet<usize>);
-
-impl InUse {
-    /// Gives `None` if some thread is still computing after `patience`. The answer holds until
-    /// the GIL is next released.
-    pub(crate) fn find(py: Python<'_>, patience: Patience) -> Option<Self> {
-        let milliseconds = match patience {
-            Patience::Routine => 1,
-            Patience::Deliberate => 100,
-        };
-        let deadline = Instant::now() + Duration::from_millis(milliseconds);
-        // Our own caller holds what it asks us to release. A call further out may be using it.
-        let outer_frames = ThisThread::attached(py).frames().skip(1);
-        let mut words: FxHashSet<_> = outer_frames.flat_map(|frame| frame.operands(py)).collect();
-        for other in OtherThread::all(py) {
-            words.extend(other.operands.iter().flatten());
-            // The native stack shows calls that Python's does not, as through a bound method.
-            loop {
-                match threads::activity(other.kernel_id) {
-                    Activity::Running if Instant::now() >= deadline => return None,
-                    Activity::Running => thread::sleep(Duration::from_micros(20)),
-                    Activity::Parked | Activity::Unknown => break,
-                    Activity::Contending { stack_pointer } => {
-                        // SAFETY: a thread with Python frames needs the GIL to end.
-                        words
-                            .extend(unsafe { threads::stack_words(other.pthread, stack_pointer) }?);
-                        break;
-                    }
-                }
-            }
+fn find_early_calls(py: Python<'_>) -> PyResult<FxHashMap<usize, Vec<EarlyCall>>> {
+    let _paused = CollectorPaused::new(py);
+    let (collector, mut by_operand) = (py.import("gc")?, FxHashMap::<_, Vec<_>>::default());
+    for running in cpython::running_calls(py)? {
+        for operand in running.operands {
+            by_operand.entry(operand).or_default().push((running.call, running.position));
         }
-        Some(Self(words))
     }
-
-    pub(crate) fn includes(&self, tensor: &Bound<'_, PyAny>) -> bool {
-        let native_handle = native_address(address(tensor));
-        self.0.contains(&address(tensor)) || self.0.contains(&native_handle)
+    // An operand may have been freed, so only those that the collector lists are looked into.
+    let mut by_tensor = FxHashMap::<_, Vec<_>>::default();
+    for object in collector.call_method0("get_objects")?.try_iter()?.flatten() {
+        let Some(calls) = by_operand.get(&address(&object)) else { continue };
+        // The tensor itself, its bound method, or something like `map` that holds such a method.
+        let (mut candidates, mut methods) = (vec![object.clone()], vec![object.clone()]);
+        each_referent(&object, |referent| methods.push(referent.clone()));
+        for method in methods.iter().filter(|it| it.is_instance_of::<PyCFunction>()) {
+            each_referent(method, |bound| candidates.push(bound.clone()));
+        }
+        for tensor in candidates.iter().filter(|it| host::native(it).is_some()) {
+            by_tensor.entry(address(tensor)).or_default().extend(calls);
+        }
     }
+    Ok(by_tensor)
 }

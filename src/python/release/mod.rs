@@ -4,11 +4,11 @@
 
 mod failures;
 mod forced;
-pub(crate) mod in_use;
+mod in_use;
 mod record;
 mod tombstone;
 
 pub(crate) use failures::Failures;
-pub(crate) use forced::{finish_pending, force, may_back_an_array, trim};
+pub(crate) use forced::{count_calls, finish_pending, force, may_back_an_array, trim};
 pub(crate) use record::{Reason, mark_dry_run, prepare, record_of, released_error};
 pub(crate) use tombstone::{is_released, release_unshared};

@@ -6,18 +6,17 @@
 //! tensor as reference counting would have, so a view or graph that shares it loses nothing.
 
 use std::ffi::c_void;
-use std::panic::catch_unwind;
 
 use pyo3::prelude::*;
 
 use super::record::{self, Reason};
-use crate::python::cpython::{CollectorPaused, Contents};
+use crate::python::cpython::{CollectorPaused, Contents, from_hook};
 use crate::python::host::{self, ArenaError, host};
 use crate::sys::object::entomb;
 
 /// A tensor between the two steps.
 pub(super) struct PendingRelease {
-    pub(super) object: Py<PyAny>,
+    object: Py<PyAny>,
     contents: Contents,
     /// The tombstone is to keep the storage alive.
     pub(super) pin_storage: bool,
@@ -65,6 +64,5 @@ impl PendingRelease {
 }
 
 unsafe extern "C" fn raise_released(object: *const c_void) {
-    let raise = |py: Python<'_>| record::released_error(py, object as usize).restore(py);
-    drop(catch_unwind(|| Python::try_attach(raise)));
+    from_hook(|py| record::released_error(py, object as usize).restore(py));
 }

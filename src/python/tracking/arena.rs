@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 
 use super::generation::Generation;
-use super::options::{Options, Purpose};
+use super::options::{Options, Policy, Purpose};
 use super::recorder::{Recorder, Row};
 use super::site::Site;
 use crate::budget::{Account, Budget, Pass};
@@ -31,13 +31,11 @@ pub(crate) enum Attachment {
 pub(crate) struct Arena {
     pub(crate) options: Options,
     pub(crate) ledger: Ledger,
-    parent: Option<Rc<Arena>>,
+    parent: RefCell<Option<Rc<Arena>>>,
     pub(crate) site: Rc<Site>,
     /// How many arenas were opened at its site before it.
     pub(super) pass: u64,
     pub(super) attachment: Attachment,
-    /// Identifies the thread that entered it.
-    pub(crate) thread: usize,
     pub(crate) recorder: Option<Rc<Recorder>>,
     /// The sequence number of the first autograd node that the block can have made.
     pub(crate) first_node: u64,
@@ -45,6 +43,8 @@ pub(crate) struct Arena {
     pub(crate) members: RefCell<Vec<usize>>,
     /// What `keep` and `escape` took out of it, by address and serial, where its end needs to know.
     pub(crate) handed_on: RefCell<Vec<(usize, u64)>>,
+    /// Whether it, or an arena around it, needs `handed_on`.
+    pub(super) notes_handed_on: bool,
     pub(crate) has_adopted: Cell<bool>,
     /// Read without the GIL.
     is_open: AtomicBool,
@@ -59,7 +59,6 @@ impl Arena {
         parent: Option<Rc<Self>>,
         line: &Line,
         attachment: Attachment,
-        thread: usize,
     ) -> Self {
         let site = Site::at(py, options.line.as_ref().unwrap_or(line));
         let pass = site.passes.get();
@@ -73,18 +72,23 @@ impl Arena {
         Self {
             recorder: Recorder::for_arena(&options, budget.account()).or_else(inherited_recorder),
             attachment: options.tied_to.map_or(attachment, Attachment::Resumable),
-            first_node: if options.free_graphs { graph::next_sequence() } else { 0 },
+            first_node: if options.free_graphs || options.policy == Policy::All {
+                graph::next_sequence()
+            } else {
+                0
+            },
             ledger: Ledger::new(budget),
             members: RefCell::default(),
             handed_on: RefCell::default(),
+            notes_handed_on: options.needs_handed_on()
+                || parent.as_ref().is_some_and(|it| it.notes_handed_on),
             has_adopted: Cell::new(false),
             is_open: AtomicBool::new(true),
             generation: Generation::current(),
             options,
-            parent,
+            parent: RefCell::new(parent),
             site,
             pass,
-            thread,
         }
     }
 
@@ -108,17 +112,29 @@ impl Arena {
     }
 
     /// This arena, then its ancestors.
-    pub(crate) fn lineage(self: &Rc<Self>) -> impl Iterator<Item = &Rc<Self>> {
-        iter::successors(Some(self), |arena| arena.parent.as_ref())
+    pub(super) fn lineage(self: &Rc<Self>) -> impl Iterator<Item = Rc<Self>> {
+        let mut next = Some(self.clone());
+        iter::from_fn(move || next.take().inspect(|arena| next = arena.parent.borrow().clone()))
     }
 
     pub(crate) fn is_within(self: &Rc<Self>, other: &Rc<Self>) -> bool {
-        self.lineage().any(|arena| Rc::ptr_eq(arena, other))
+        Rc::ptr_eq(self, other) || self.lineage().any(|arena| Rc::ptr_eq(&arena, other))
     }
 
     /// Where escaping tensors go. The direct parent may have closed first.
-    pub(super) fn open_parent(self: &Rc<Self>) -> Option<&Rc<Self>> {
-        self.lineage().skip(1).find(|arena| arena.is_open())
+    pub(super) fn open_parent(&self) -> Option<Rc<Self>> {
+        self.parent.borrow().as_ref()?.lineage().find(|arena| arena.is_open())
+    }
+
+    /// The last step of closing.
+    #[inline]
+    pub(crate) fn finish(&self) {
+        self.ledger.budget.close();
+        self.record_pass();
+        // Arenas that overlap, each opening before the last closes, would otherwise form a chain.
+        if self.parent.borrow().as_ref().is_some_and(|parent| !parent.is_open()) {
+            self.parent.replace(self.open_parent());
+        }
     }
 
     pub(crate) fn may_have_survivors(&self) -> bool {
@@ -140,10 +156,20 @@ impl Arena {
         let Some(recorder) = &self.recorder else { return };
         recorder.add(Row {
             line: self.site.line.clone(),
-            parent: self.parent.as_ref().map(|parent| parent.site.line.clone()),
+            parent: self.parent.borrow().as_ref().map(|parent| parent.site.line.clone()),
             name: self.options.name.clone(),
             passes: 1,
             totals: self.ledger.stats(),
         });
+    }
+}
+
+impl Drop for Arena {
+    /// Lets go of the ancestors in a loop, since there may be too many to recurse through.
+    fn drop(&mut self) {
+        let mut next = self.parent.take();
+        while let Some(ancestor) = next.filter(|ancestor| Rc::strong_count(ancestor) == 1) {
+            next = ancestor.parent.take();
+        }
     }
 }

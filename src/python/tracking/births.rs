@@ -7,7 +7,6 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::arena::Arena;
 use super::current;
-use super::options::{Policy, Purpose};
 use super::site::Site;
 use crate::leaks::Line;
 use crate::python::cpython::{self, AnyThreadWithGil, Gil};
@@ -149,7 +148,7 @@ impl Births {
         let Some(owner) = owner.filter(|it| it.is_within(arena)) else {
             return;
         };
-        self.relocate(address, arena.open_parent(), |record| {
+        self.relocate(address, arena.open_parent().as_ref(), |record| {
             if let Some(Birth { site, .. }) = record.birth.as_ref().filter(|_| !record.is_survivor)
             {
                 (record.is_survivor, record.unpooled_bytes) = (true, how.unpooled_bytes);
@@ -213,8 +212,8 @@ impl Births {
 
     fn note_handed_on(&self, from: &Rc<Arena>, address: usize) {
         let Some(record) = self.get(address) else { return };
-        for arena in from.lineage().filter(|arena| arena.is_open()) {
-            if arena.options.policy == Policy::All || arena.options.purpose == Purpose::LeakCheck {
+        for arena in from.lineage().take_while(|arena| arena.notes_handed_on) {
+            if arena.is_open() && arena.options.needs_handed_on() {
                 arena.handed_on.borrow_mut().push((address, record.serial));
             }
         }

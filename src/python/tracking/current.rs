@@ -15,12 +15,10 @@ use rustc_hash::FxHashMap;
 use super::arena::{Arena, Attachment};
 use super::generation;
 use super::options::{Options, Purpose};
-use crate::budget::Budget;
+use super::stack::Stack;
+use crate::budget::{AccountId, Budget};
 use crate::leaks::Line;
-use crate::python::cpython::{Frame, ThisThread};
-
-/// Arenas in the order they were entered.
-type Stack = Vec<Rc<Arena>>;
+use crate::python::cpython::ThisThread;
 
 /// A thread's arenas, for each `contextvars` context.
 #[derive(Default)]
@@ -28,6 +26,8 @@ struct ThreadArenas {
     context: usize,
     stack: Stack,
     other_contexts: FxHashMap<usize, Stack>,
+    /// How many more arenas may be entered before those that were closed elsewhere are looked for.
+    until_pruning: usize,
 }
 
 thread_local! {
@@ -49,6 +49,17 @@ impl ThreadArenas {
             self.switch_to(context);
         }
         &mut self.stack
+    }
+
+    #[inline]
+    fn push(&mut self, context: usize, arena: Rc<Arena>) {
+        if self.until_pruning == 0 {
+            let others: usize = self.other_contexts.values_mut().map(Stack::prune).sum();
+            self.other_contexts.retain(|_, stack| !stack.is_empty());
+            self.until_pruning = others + self.stack.prune() + 64;
+        }
+        self.until_pruning -= 1;
+        self.stack_for(context).push(arena);
     }
 
     #[cold]
@@ -81,6 +92,19 @@ pub(super) fn arena(py: Python<'_>) -> Option<Rc<Arena>> {
     find(Some(py)).cloned()
 }
 
+/// Names the current arena, or the one around it, that has this account. It needs no GIL.
+pub(super) fn describe(account: AccountId) -> Option<String> {
+    let describe = |arena: &Rc<Arena>| (arena.account().id() == account).then(|| arena.describe());
+    let own = with_arenas(|arenas| arenas.stack.arenas().find_map(describe)).flatten();
+    own.or_else(|| describe(whole_program()?))
+}
+
+#[inline]
+fn whole_program() -> Option<&'static Rc<Arena>> {
+    // SAFETY: it is never freed.
+    unsafe { WHOLE_PROGRAM.load(Acquire).as_ref() }.filter(|arena| arena.is_open())
+}
+
 /// The result is valid until this thread next opens or closes an arena, or changes context.
 #[inline(always)]
 fn find<'a>(py: Option<Python<'_>>) -> Option<&'a Rc<Arena>> {
@@ -91,42 +115,13 @@ fn find<'a>(py: Option<Python<'_>>) -> Option<&'a Rc<Arena>> {
     let arenas = unsafe { ARENAS.get().as_mut() };
     let is_idle = |it: &&mut ThreadArenas| it.stack.is_empty() && it.other_contexts.is_empty();
     let own = arenas.filter(|it| !is_idle(it) && !EXITING.load(Relaxed)).and_then(|arenas| {
-        let look =
-            |thread: ThisThread| innermost({ arenas }.stack_for(thread.context_id()), thread);
+        let look = |thread: ThisThread| { arenas }.stack_for(thread.context_id()).innermost(thread);
         match py {
             Some(py) => look(ThisThread::attached(py)),
             None => ThisThread::with(look)?,
         }
     });
-    // SAFETY: it is never freed.
-    let whole_program =
-        || unsafe { WHOLE_PROGRAM.load(Acquire).as_ref() }.filter(|it| it.is_open());
-    own.or_else(whole_program).filter(|arena| arena.options.purpose != Purpose::Unscoped)
-}
-
-#[inline]
-fn innermost<'a>(stack: &'a Stack, thread: ThisThread) -> Option<&'a Rc<Arena>> {
-    let is_resumable = |arena: &Rc<Arena>| matches!(arena.attachment, Attachment::Resumable(_));
-    if stack.iter().any(is_resumable) {
-        innermost_by_frames(stack, thread)
-    } else {
-        stack.iter().rfind(|arena| arena.is_open())
-    }
-}
-
-/// A resumed generator's arena is inside its consumer's, even though it was entered earlier.
-fn innermost_by_frames<'a>(stack: &'a Stack, thread: ThisThread) -> Option<&'a Rc<Arena>> {
-    let latest = |wanted: &dyn Fn(Attachment) -> bool| {
-        stack.iter().rposition(|arena| wanted(arena.attachment) && arena.is_open())
-    };
-    let attached = thread.frames().map(Frame::call).find_map(|call| {
-        latest(&|attachment| {
-            attachment == Attachment::Running(call) || attachment == Attachment::Resumable(call)
-        })
-    });
-    attached
-        .max(latest(&|attachment| attachment == Attachment::Floating))
-        .map(|index| &stack[index])
+    own.or_else(|| whole_program()).filter(|arena| arena.options.purpose != Purpose::Unscoped)
 }
 
 /// Identifies this thread, or is 0 before it is registered.
@@ -155,21 +150,21 @@ pub(crate) fn open(
     line: &Line,
     attachment: Attachment,
 ) -> Rc<Arena> {
-    let opened = Rc::new(Arena::new(py, options, arena(py), line, attachment, thread_id()));
+    let opened = Rc::new(Arena::new(py, options, arena(py), line, attachment));
     OPEN.store(OPEN.load(Relaxed) + 1, Relaxed);
     if opened.options.purpose == Purpose::WholeProgram {
         WHOLE_PROGRAM.store(Box::into_raw(Box::new(opened.clone())), Release);
     } else {
-        with_arenas(|it| it.stack_for(ThisThread::attached(py).context_id()).push(opened.clone()));
+        with_arenas(|it| it.push(ThisThread::attached(py).context_id(), opened.clone()));
     }
     opened
 }
 
-/// Also forgets the context's arenas on this thread that other threads have closed.
+/// Any thread may call it. The one that entered the arena forgets it sooner or later.
 pub(crate) fn close(_py: Python<'_>, arena: &Arena, context: usize) {
     arena.mark_closed();
     OPEN.store(OPEN.load(Relaxed) - 1, Relaxed);
-    with_arenas(|arenas| arenas.stack_for(context).retain(|arena| arena.is_open()));
+    with_arenas(|arenas| arenas.stack_for(context).pop(arena));
 }
 
 pub(crate) fn stop_for_exit() {

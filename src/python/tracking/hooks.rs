@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 
 use super::births::{BIRTHS, record_birth};
-use super::{current, refusal};
-use crate::budget::{Budget, Refusal};
+use super::{current, refusal, resize};
+use crate::budget::{AccountId, Budget, Refusal};
 use crate::python::cpython::{self, OnAllocation, OnDeath, Task, address};
 use crate::python::host::{ArenaError, callbacks, host};
 use crate::sys::allocator::{self, Router};
@@ -27,6 +27,7 @@ fn install_once(py: Python<'_>) -> PyResult<()> {
     if !cpython::hook_lifecycle::<Hooks>(host(py).tensor.bind(py))? {
         return Err(ArenaError::new_err("torch's tensor classes are not as expected"));
     }
+    resize::undo_on_failure(py)?;
     allocator::install::<Hooks>();
     INSTALLED.store(true, Relaxed);
     Ok(())
@@ -57,10 +58,12 @@ impl Router for Hooks {
         current::with_budget(work)
     }
 
-    /// Takes the GIL, as libtorch itself does whenever it copies a tensor that Python knows.
     fn explain(refusal: Refusal) -> String {
-        let explained = Python::try_attach(|py| refusal::explain(py, refusal)).flatten();
-        explained.unwrap_or_else(|| refusal.describe("The arena"))
+        refusal::heading(refusal)
+    }
+
+    fn elaborate(account: AccountId) -> Option<String> {
+        cpython::if_gil_is_held(|py| refusal::largest_lines(py, account))
     }
 }
 

@@ -10,7 +10,9 @@ pub(crate) mod hooks;
 mod options;
 mod recorder;
 pub(crate) mod refusal;
+mod resize;
 mod site;
+mod stack;
 
 pub(crate) use arena::{Arena, Attachment};
 pub(crate) use births::{BIRTHS, Births, Escape, Record, record_birth};

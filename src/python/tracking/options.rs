@@ -51,3 +51,10 @@ pub(crate) struct Options {
     /// loop is not reported to the callback that would close the arena.
     pub(crate) tied_to: Option<CallId>,
 }
+
+impl Options {
+    /// Whether the end of the block must know what `keep` and `escape` took out of it.
+    pub(super) fn needs_handed_on(&self) -> bool {
+        self.policy == Policy::All || self.purpose == Purpose::LeakCheck
+    }
+}

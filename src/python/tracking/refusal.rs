@@ -7,14 +7,21 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::births::BIRTHS;
 use super::current;
-use crate::budget::{Bytes, Refusal};
+use crate::budget::{AccountId, Bytes, Refusal};
 use crate::python::host;
 
-/// Adds the lines whose tensors take the most of the exhausted budget.
-pub(crate) fn explain(py: Python<'_>, refusal: Refusal) -> Option<String> {
+/// The first line of the message. It needs no GIL.
+pub(crate) fn heading(refusal: Refusal) -> String {
+    let payer = match refusal {
+        Refusal::OverLimit(over) => current::describe(over.account),
+        Refusal::Exhausted { .. } => None,
+    };
+    refusal.describe(payer.as_deref().unwrap_or("The arena"))
+}
+
+/// The rest of it: the lines whose tensors take the most of the exhausted account.
+pub(crate) fn largest_lines(py: Python<'_>, account: AccountId) -> String {
     const LINES_SHOWN: usize = 5;
-    let Refusal::OverLimit(over) = refusal else { return None };
-    let payer = current::arena(py)?.lineage().find(|it| it.account().id() == over.account)?.clone();
     let (mut seen, mut by_line) = (FxHashSet::default(), FxHashMap::default());
     let births = BIRTHS.read(py);
     let mut records: Vec<_> = births.iter().collect();
@@ -25,7 +32,7 @@ pub(crate) fn explain(py: Python<'_>, refusal: Refusal) -> Option<String> {
             continue;
         };
         let Some(facts) = host::facts(&object) else { continue };
-        let is_charged = facts.with_charge(|charge| charge.is_within(over.account));
+        let is_charged = facts.with_charge(|charge| charge.is_within(account));
         if is_charged == Some(true) && seen.insert(facts.storage) {
             let (bytes, count) = by_line.entry(&birth.line).or_insert((0, 0));
             (*bytes, *count) = (*bytes + facts.storage_bytes, *count + 1);
@@ -33,7 +40,7 @@ pub(crate) fn explain(py: Python<'_>, refusal: Refusal) -> Option<String> {
     }
     let mut largest: Vec<_> = by_line.into_iter().collect();
     largest.sort_unstable_by_key(|&(line, (bytes, _))| (Reverse(bytes), line.id));
-    let mut message = refusal.describe(&payer.describe());
+    let mut message = String::new();
     if !largest.is_empty() {
         message += " The largest live lines:";
     }
@@ -41,5 +48,5 @@ pub(crate) fn explain(py: Python<'_>, refusal: Refusal) -> Option<String> {
         let plural = if count == 1 { "" } else { "s" };
         message += &format!("\n  {} in {count} tensor{plural} from {line}", Bytes(bytes));
     }
-    Some(message)
+    message
 }

@@ -23,10 +23,12 @@ struct Facts {
   int32_t dtype;
   bool resizable;
   bool requires_grad;
-  bool has_graph;
+  bool is_on_cpu;
+  const void* id;
+  const void* node;
 };
 
-static_assert(sizeof(Facts) == 96);
+static_assert(sizeof(Facts) == 112);
 ASSERT_OFFSET(Facts, storage, 8);
 ASSERT_OFFSET(Facts, storage_users, 16);
 ASSERT_OFFSET(Facts, storage_bytes, 24);
@@ -40,12 +42,16 @@ ASSERT_OFFSET(Facts, element_bytes, 80);
 ASSERT_OFFSET(Facts, dtype, 88);
 ASSERT_OFFSET(Facts, resizable, 92);
 ASSERT_OFFSET(Facts, requires_grad, 93);
-ASSERT_OFFSET(Facts, has_graph, 94);
+ASSERT_OFFSET(Facts, is_on_cpu, 94);
+ASSERT_OFFSET(Facts, id, 96);
+ASSERT_OFFSET(Facts, node, 104);
 
 TA_API const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexcept {
   return guarded([&] {
     if (!tensor->defined()) return;
     c10::TensorImpl* impl = tensor->unsafeGetTensorImpl();
+    facts->id = impl;
+    facts->is_on_cpu = impl->key_set().has_backend(c10::BackendComponent::CPUBit);
     facts->users = tensor->use_count();
     facts->python_object = impl->pyobj_slot()->load_pyobj();
     facts->dtype = static_cast<int32_t>(tensor->scalar_type());
@@ -61,7 +67,7 @@ TA_API const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexc
     }
     if (const auto* meta = autograd::impl::get_autograd_meta(*tensor)) {
       facts->requires_grad = meta->requires_grad();
-      facts->has_graph = static_cast<bool>(meta->grad_fn_);
+      facts->node = meta->grad_fn_.get();
       if (meta->grad_.defined()) facts->grad = &meta->grad_;
       const auto* view = autograd::impl::get_view_autograd_meta(*tensor);
       if (view && view->has_bw_view()) facts->base = &view->get_backward_view().base_;
@@ -70,6 +76,31 @@ TA_API const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexc
       facts->sizes = impl->sizes_default().data();
       facts->rank = impl->sizes_default().size();
     }
+  });
+}
+
+struct Geometry {
+  std::vector<int64_t> sizes, strides;
+  int64_t offset;
+};
+
+// Null for a tensor that is not plainly strided.
+TA_API Geometry* ta_geometry_of(const at::Tensor* tensor) noexcept {
+  const c10::TensorImpl* impl = tensor->unsafeGetTensorImpl();
+  if (typeid(*impl) != typeid(c10::TensorImpl) || impl->is_python_dispatch()) return nullptr;
+  Geometry* geometry = nullptr;
+  guarded([&] {
+    geometry = new Geometry{impl->sizes().vec(), impl->strides().vec(), impl->storage_offset()};
+  });
+  return geometry;
+}
+
+// Frees `geometry`, after giving it to `tensor` unless that is null.
+TA_API void ta_geometry_restore(Geometry* geometry, const at::Tensor* tensor) noexcept {
+  const std::unique_ptr<Geometry> old(geometry);
+  if (!tensor) return;
+  guarded([&] {
+    tensor->unsafeGetTensorImpl()->set_sizes_and_strides(old->sizes, old->strides, old->offset);
   });
 }
 

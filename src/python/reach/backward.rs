@@ -1,0 +1,192 @@
+//! Knows which backward passes are running, and so which parts of a graph may be read or changed.
+//!
+//! The engine frees saved tensors and replaces gradients without the GIL, so holding the GIL is no
+//! protection. But a pass starts under the GIL, and touches only what its roots lead to. Each answer
+//! here holds until the GIL is next released.
+
+use std::cell::OnceCell;
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use rustc_hash::FxHashSet;
+
+use crate::python::cpython::{
+    self, AnyThreadWithGil, AroundMethod, CallId, Frame, Gil, Original, ThisThread,
+};
+use crate::python::host::{self, ArenaError, host};
+use crate::sys::graph::Edge;
+use crate::sys::tensor::{Facts, Native};
+
+/// An edit takes as long as freeing a graph does. One that takes longer is waiting for us.
+const LONGEST_EDIT: Duration = Duration::from_secs(30);
+
+struct Pass {
+    id: u64,
+    thread: ThreadId,
+    /// `None` if one is not a tensor. The pass may then reach anything.
+    roots: Option<Vec<Edge>>,
+    /// The nodes, and the leaf tensors, that the roots lead to. Most passes are never asked.
+    reached: OnceCell<FxHashSet<usize>>,
+}
+
+struct Edit {
+    id: u64,
+    thread: ThreadId,
+    nodes: FxHashSet<usize>,
+}
+
+struct Running {
+    passes: Vec<Pass>,
+    /// The calls of the engine that were under way before it was hooked, and may reach anything.
+    early_passes: Vec<CallId>,
+    edits: Vec<Edit>,
+    last_id: u64,
+}
+
+// SAFETY: libtorch counts references to nodes atomically.
+unsafe impl AnyThreadWithGil for Running {}
+
+static RUNNING: Gil<Running> = Gil::new(Running {
+    passes: Vec::new(),
+    early_passes: Vec::new(),
+    edits: Vec::new(),
+    last_id: 0,
+});
+
+pub(crate) fn watch_passes(py: Python<'_>) -> PyResult<()> {
+    cpython::hook_method::<Running>(host(py).engine.bind(py))?;
+    let calls = cpython::running_calls(py)?.into_iter().map(|running| running.call);
+    RUNNING.write(py).early_passes =
+        calls.filter(|it| it.runs(host(py).engine_caller.bind(py))).collect();
+    Ok(())
+}
+
+/// Whether a running pass may be changing the node with this id.
+pub(crate) fn is_running(py: Python<'_>, node: usize) -> bool {
+    has_early_pass(py) || RUNNING.read(py).passes.iter().any(|pass| pass.reaches(node))
+}
+
+/// A tensor's gradient, unless another thread may be replacing it. Use it at once.
+pub(crate) fn grad_of<'a>(tensor: &Bound<'_, PyAny>, facts: &Facts<'a>) -> Option<Native<'a>> {
+    let (py, grad) = (tensor.py(), facts.grad?);
+    let may_replace = |pass: &Pass| {
+        // The engine runs the CPU's nodes on the thread that started the pass.
+        let is_paused = facts.is_on_cpu && pass.thread == thread::current().id();
+        !is_paused && (pass.reaches(facts.id) || facts.node().is_some_and(|it| pass.reaches(it)))
+    };
+    let is_unsafe = has_early_pass(py)
+        || cpython::is_being_changed(py, cpython::address(tensor))
+        || RUNNING.read(py).passes.iter().any(may_replace);
+    (!is_unsafe).then_some(grad)
+}
+
+/// While it lives, no pass that reaches one of its nodes can start.
+pub(crate) struct GraphEdit<'py>(Python<'py>, u64);
+
+impl<'py> GraphEdit<'py> {
+    pub(crate) fn begin(py: Python<'py>, nodes: FxHashSet<usize>) -> Self {
+        let running = &mut *RUNNING.write(py);
+        running.last_id += 1;
+        running.edits.push(Edit { id: running.last_id, thread: thread::current().id(), nodes });
+        Self(py, running.last_id)
+    }
+}
+
+impl Drop for GraphEdit<'_> {
+    fn drop(&mut self) {
+        RUNNING.write(self.0).edits.retain(|edit| edit.id != self.1);
+    }
+}
+
+impl AroundMethod for Running {
+    const NAME: &str = "run_backward";
+    type Note = u64;
+
+    fn original() -> &'static Original {
+        static ORIGINAL: Original = Original::new();
+        &ORIGINAL
+    }
+
+    fn before(engine: &Bound<'_, PyAny>, arguments: &Bound<'_, PyTuple>) -> PyResult<u64> {
+        let (py, mut waiting_since) = (engine.py(), None);
+        let mut pass = Pass::of(arguments);
+        while let Some(editor) = pass.blocked_by(py) {
+            if editor == pass.thread
+                || waiting_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_EDIT
+            {
+                return Err(ArenaError::new_err(
+                    "backward cannot start, because free_graphs=True is in the middle of freeing \
+                     this graph. Do not run backward, or wait for it, in a finalizer.",
+                ));
+            }
+            drop(pass);
+            py.detach(|| thread::sleep(Duration::from_micros(100)));
+            pass = Pass::of(arguments);
+        }
+        let running = &mut *RUNNING.write(py);
+        if !running.early_passes.is_empty() {
+            // A frame at the same address means that the earlier one has returned.
+            let caller = ThisThread::attached(py).frames().next().map(Frame::call);
+            running.early_passes.retain(|&call| Some(call) != caller);
+        }
+        running.last_id += 1;
+        running.passes.push(Pass { id: running.last_id, ..pass });
+        Ok(running.last_id)
+    }
+
+    fn after(engine: &Bound<'_, PyAny>, id: u64, _has_failed: bool) {
+        let mut running = RUNNING.write(engine.py());
+        let pass =
+            running.passes.iter().rposition(|it| it.id == id).map(|it| running.passes.remove(it));
+        // Dropping the roots can run finalizers.
+        drop((running, pass));
+    }
+}
+
+impl Pass {
+    fn of(arguments: &Bound<'_, PyTuple>) -> Self {
+        let outputs = arguments.get_item(0).ok().and_then(|it| it.cast_into::<PyTuple>().ok());
+        let roots = outputs.and_then(|outputs| {
+            let edges =
+                outputs.iter().map(|output| host::native(&output).map(Edge::for_gradient_of));
+            edges.collect::<Option<Vec<_>>>().map(|edges| edges.into_iter().flatten().collect())
+        });
+        Self { id: 0, thread: thread::current().id(), roots, reached: OnceCell::new() }
+    }
+
+    /// The thread that is editing a part of this pass's graph.
+    fn blocked_by(&self, py: Python<'_>) -> Option<ThreadId> {
+        let running = RUNNING.read(py);
+        let edit = running.edits.iter().find(|edit| edit.nodes.iter().any(|&it| self.reaches(it)));
+        edit.map(|edit| edit.thread)
+    }
+
+    /// A node's edges never change once it is in a graph, so they can be followed meanwhile.
+    fn reaches(&self, node_or_leaf: usize) -> bool {
+        let Some(roots) = &self.roots else { return true };
+        let walk = || {
+            let (mut reached, mut work) = (FxHashSet::default(), roots.clone());
+            while let Some(edge) = work.pop() {
+                let facts = edge.facts();
+                if reached.insert(facts.id) {
+                    reached.extend(facts.leaf());
+                    work.extend(edge.next());
+                }
+            }
+            reached
+        };
+        self.reached.get_or_init(walk).contains(&node_or_leaf)
+    }
+}
+
+fn has_early_pass(py: Python<'_>) -> bool {
+    if RUNNING.read(py).early_passes.is_empty() {
+        return false;
+    }
+    let Ok(calls) = cpython::running_calls(py) else { return true };
+    let early = &mut RUNNING.write(py).early_passes;
+    early.retain(|&call| calls.iter().any(|running| running.call == call));
+    !early.is_empty()
+}
