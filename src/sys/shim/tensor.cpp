@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "shim.h"
+#include "tombstone.h"
 
 namespace torcharena {
 
@@ -66,7 +67,7 @@ TA_API const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexc
       if (data && !bytes->sym_nbytes().is_heap_allocated()) facts->storage_bytes = bytes->nbytes();
     }
     if (const auto* meta = autograd::impl::get_autograd_meta(*tensor)) {
-      facts->requires_grad = meta->requires_grad();
+      facts->requires_grad = !is_tombstone(*tensor) && meta->requires_grad();
       facts->node = meta->grad_fn_.get();
       if (meta->grad_.defined()) facts->grad = &meta->grad_;
       const auto* view = autograd::impl::get_view_autograd_meta(*tensor);

@@ -3,8 +3,10 @@
 #include <torch/csrc/utils/pyobject_preservation.h>
 #include <torch/library.h>
 
+#include "bookkeeping.h"
 #include "raise.h"
 #include "shim.h"
+#include "tombstone.h"
 
 #if !TORCH_SINCE(2, 13)
 // These versions declare it, and make it a friend of the fields, but do not export it.
@@ -24,10 +26,6 @@ namespace {
 static_assert(sizeof(at::Tensor) == sizeof(void*), "Rust finds the tensor right after the header");
 static_assert(offsetof(THPVariable, cdata) == sizeof(PyObject));
 
-// No real tensor has this key, and it outranks autograd and every backend. Some operators, such as
-// the one behind `x.data = released`, would otherwise copy fields without calling a method below.
-constexpr auto kTombstoneKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
-
 struct Tombstone final : c10::TensorImpl {
   Tombstone(caffe2::TypeMeta dtype, Raise raise, c10::Storage pinned)
       : TensorImpl(c10::DispatchKeySet({c10::DispatchKey::CPU, kTombstoneKey}), dtype,
@@ -42,23 +40,33 @@ struct Tombstone final : c10::TensorImpl {
 
   [[noreturn]] void fail() const { throw_python_error(raise_, pyobj_slot()->load_pyobj()); }
 
+  // Bookkeeping sees an empty tensor. It computes nothing from it, so the next real use raises.
+  template <typename Answer>
+  Answer fail_or_note(Answer empty) const {
+    if (!is_called_for_bookkeeping()) fail();
+    return empty;
+  }
+
   using Impl = c10::intrusive_ptr<TensorImpl>;
   using Version = c10::VariableVersion;
+  using SymInts = c10::SymIntArrayRef;
 
-  c10::IntArrayRef sizes_custom() const override { fail(); }
-  c10::IntArrayRef strides_custom() const override { fail(); }
-  int64_t numel_custom() const override { fail(); }
-  int64_t dim_custom() const override { fail(); }
-  int64_t storage_offset_custom() const override { fail(); }
-  c10::SymIntArrayRef sym_sizes_custom() const override { fail(); }
-  c10::SymIntArrayRef sym_strides_custom() const override { fail(); }
-  c10::SymInt sym_numel_custom() const override { fail(); }
-  c10::SymInt sym_storage_offset_custom() const override { fail(); }
+  c10::IntArrayRef sizes_custom() const override { return fail_or_note(sizes_default()); }
+  c10::IntArrayRef strides_custom() const override { return fail_or_note(strides_default()); }
+  int64_t numel_custom() const override { return fail_or_note(numel_default()); }
+  int64_t dim_custom() const override { return fail_or_note(dim_default()); }
+  int64_t storage_offset_custom() const override { return fail_or_note(0); }
+  SymInts sym_sizes_custom() const override { return fail_or_note(sym_sizes_default()); }
+  SymInts sym_strides_custom() const override { return fail_or_note(sym_strides_default()); }
+  c10::SymInt sym_numel_custom() const override { return fail_or_note(sym_numel_default()); }
+  c10::SymInt sym_storage_offset_custom() const override { return fail_or_note(0); }
+  c10::Device device_custom() const override { return fail_or_note(device_default()); }
+  c10::Layout layout_custom() const override { return fail_or_note(c10::kStrided); }
+  bool has_storage() const override { return fail_or_note(false); }
+
   c10::SymBool sym_is_contiguous_custom(at::MemoryFormat) const override { fail(); }
   c10::SymBool sym_is_non_overlapping_and_dense_custom() const override { fail(); }
   bool is_strides_like_custom(at::MemoryFormat) const override { fail(); }
-  c10::Device device_custom() const override { fail(); }
-  c10::Layout layout_custom() const override { fail(); }
   const c10::Storage& storage() const override { fail(); }
   Impl shallow_copy_and_detach(const Version&, bool) const override { fail(); }
   Impl shallow_copy_and_detach(Version&&, bool) const override { fail(); }
@@ -70,9 +78,25 @@ struct Tombstone final : c10::TensorImpl {
   c10::Storage pinned_;
 };
 
+// Without this, native code would take a tombstone for a constant that has no gradient.
+struct TombstoneAutograd final : torch::autograd::AutogradMeta {
+  explicit TombstoneAutograd(const Tombstone& owner) : owner_(owner) {}
+
+  bool requires_grad() const override { return owner_.fail_or_note(false); }
+  const at::Tensor& grad() const override { owner_.fail(); }
+  at::Tensor& mutable_grad() override { owner_.fail(); }
+  const at::Tensor& fw_grad(uint64_t, const at::TensorBase&) const override { owner_.fail(); }
+  void set_fw_grad(const at::TensorBase&, const at::TensorBase&, uint64_t, bool) override {
+    owner_.fail();
+  }
+
+ private:
+  const Tombstone& owner_;
+};
+
 void refuse_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto touch = [](const c10::IValue& value) {
-    if (value.isTensor() && value.toTensor().key_set().has(kTombstoneKey)) value.toTensor().dim();
+    if (value.isTensor() && is_tombstone(value.toTensor())) value.toTensor().dim();
   };
   for (const c10::IValue& value : *stack) {
     touch(value);
@@ -104,6 +128,7 @@ TA_API const char* ta_entomb(THPVariable* object, THPVariable* successor, Raise 
     c10::InferenceMode ordinary(false);
     auto tombstone = c10::make_intrusive<Tombstone>(
         impl->dtype(), raise, pin_storage ? impl->unsafe_storage() : c10::Storage());
+    tombstone->set_autograd_meta(std::make_unique<TombstoneAutograd>(*tombstone));
     using torch::utils::PyObjectPreservation;
 #if TORCH_SINCE(2, 13)
     PyObjectPreservation::init_fresh_nonatomic(*tombstone, (PyObject*)object);
