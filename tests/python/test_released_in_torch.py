@@ -411,6 +411,7 @@ def test_a_released_tensor_raises_wherever_torch_takes_it_back(group):
     check_all(GROUPS[group])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @isolated
 def test_torchscript_passes_the_message_on():
     # Its interpreter turns every exception into a RuntimeError.
