@@ -1,249 +1,107 @@
-//! Who pays for a block: byte counts, peaks and limits, nested as scopes are.
+//! Handles on accounts: byte counts, peaks and limits, nested as scopes are.
 
-use std::iter;
-use std::ptr::{self, NonNull};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicIsize, AtomicPtr, AtomicUsize};
+use std::mem::ManuallyDrop;
 
-use super::refusal::{AccountId, OverLimit};
+use super::leftover::Pass;
+use super::refusal::{AccountId, OverLimit, Refusal};
+use super::tree::{Excess, UNLIMITED};
 
-/// Set in an account's own counts when it closes, so that each change falls on one side of that.
-const CLOSED: usize = 1 << (usize::BITS - 1);
-const UNLIMITED: usize = usize::MAX;
-
-pub(crate) struct Meter {
-    live: AtomicUsize,
-    peak: AtomicUsize,
-}
-
-/// Everything that was charged, including what has since left its account.
-/// Only Python reports it, so Rust programs are spared the one counter that all threads share.
-#[cfg(extension)]
-pub(crate) static TOTAL: Meter = Meter::new();
-
-impl Meter {
-    const fn new() -> Self {
-        Self { live: AtomicUsize::new(0), peak: AtomicUsize::new(0) }
-    }
-
-    pub(crate) fn live(&self) -> usize {
-        self.live.load(Relaxed)
-    }
-
-    pub(crate) fn peak(&self) -> usize {
-        self.peak.load(Relaxed)
-    }
-
-    #[inline]
-    fn add(&self, bytes: usize) {
-        let live = self.live.fetch_add(bytes, Relaxed).wrapping_add(bytes);
-        if live > self.peak() {
-            self.peak.fetch_max(live, Relaxed);
-        }
-    }
-
-    #[inline]
-    fn subtract(&self, bytes: usize) {
-        self.live.fetch_sub(bytes, Relaxed);
-    }
-}
-
-/// Memory still alive from earlier passes of one `with` line, not counting the arenas inside them.
-#[derive(Default)]
-pub(crate) struct Leftover {
-    pub(crate) blocks: AtomicIsize,
-    pub(crate) bytes: AtomicIsize,
-}
-
-/// Which run of a `with` line an account is for.
-#[derive(Clone, Copy)]
-pub(crate) struct Pass {
-    pub(crate) leftover: &'static Leftover,
-    #[cfg_attr(not(extension), expect(dead_code))]
-    pub(crate) number: u64,
-}
-
+/// Reads an account. Its figures stay exact, even after it closes, for as long as one of these lives.
 pub(crate) struct Account {
-    parent: Option<Arc<Account>>,
-    limit: AtomicUsize,
-    /// Includes the children.
-    pub(crate) meter: Meter,
-    own_blocks: AtomicUsize,
-    own_bytes: AtomicUsize,
-    pass: Option<Pass>,
+    id: AccountId,
+    /// Whether it or an ancestor was opened with a limit.
+    is_limited: bool,
 }
 
 impl Account {
+    #[inline]
     pub(crate) fn id(&self) -> AccountId {
-        AccountId(ptr::from_ref(self) as usize)
+        self.id
     }
 
-    /// This account, then its ancestors.
+    /// The bytes that are charged to it, or to an account inside it.
     #[inline]
-    fn lineage(&self) -> impl Iterator<Item = &Account> {
-        iter::successors(Some(self), |account| account.parent.as_deref())
+    pub(crate) fn live(&self) -> usize {
+        self.id.lock_tree().live(self.id.index())
     }
 
-    #[cfg(all(test, extension))]
-    pub(crate) fn own_bytes(&self) -> usize {
-        self.own_bytes.load(Relaxed) & !CLOSED
+    /// The most that [`Self::live`] has been.
+    pub(crate) fn peak(&self) -> usize {
+        self.id.lock_tree().peak(self.id.index())
     }
 
+    /// Refuses early what a limit forbids. It reserves nothing: only a `Charge` does.
     #[inline]
-    pub(crate) fn admit(&self, requested: usize) -> Result<(), OverLimit> {
-        for account in self.lineage() {
-            let (limit, live) = (account.limit.load(Relaxed), account.meter.live());
-            if live.saturating_add(requested) > limit {
-                return Err(OverLimit { requested, limit, live, account: account.id() });
-            }
+    pub(crate) fn admit(&self, requested: usize) -> Result<(), Refusal> {
+        if !self.is_limited {
+            return Ok(());
         }
-        Ok(())
+        let admitted = self.id.lock_tree().admit(self.id.index(), requested);
+        admitted.map_err(|excess| self.refusal(excess, requested))
     }
 
-    fn add_to_leftover(&self, blocks: isize, bytes: isize) {
-        if let Some(Pass { leftover, .. }) = self.pass {
-            leftover.blocks.fetch_add(blocks, Relaxed);
-            leftover.bytes.fetch_add(bytes, Relaxed);
+    #[inline(always)]
+    pub(super) fn charge(&self, requested: usize) -> Result<(), Refusal> {
+        let charged = self.id.lock_tree().charge(self.id.index(), requested);
+        charged.map_err(|excess| self.refusal(excess, requested))
+    }
+
+    #[inline]
+    fn refusal(&self, excess: Excess, requested: usize) -> Refusal {
+        match excess {
+            Excess::Limit { index, limit, live } => {
+                let account = self.id.in_same_tree(index);
+                Refusal::OverLimit(OverLimit { requested, limit, live, account })
+            }
+            Excess::Overflow => Refusal::Exhausted { requested },
         }
     }
 }
 
-/// An open account, held by the scope or arena that opened it.
-///
-/// Blocks do not count as references while the account is open, which saves each allocation two
-/// atomic operations. From its closing on, they hold one reference between them.
-pub(crate) struct Budget(Arc<Account>);
+impl Clone for Account {
+    fn clone(&self) -> Self {
+        self.id.lock_tree().add_handle(self.id.index());
+        Self { ..*self }
+    }
+}
+
+impl Drop for Account {
+    #[inline]
+    fn drop(&mut self) {
+        self.id.lock_tree().drop_handle(self.id.index());
+    }
+}
+
+/// The right to charge an account and to close it, held by the scope or arena that opened it.
+pub(crate) struct Budget(ManuallyDrop<Account>);
 
 impl Budget {
+    #[inline]
     pub(crate) fn open(parent: Option<&Budget>, limit: Option<usize>, pass: Option<Pass>) -> Self {
-        Self(Arc::new(Account {
-            parent: parent.map(|parent| parent.0.clone()),
-            limit: AtomicUsize::new(limit.unwrap_or(UNLIMITED)),
-            meter: Meter::new(),
-            own_blocks: AtomicUsize::new(0),
-            own_bytes: AtomicUsize::new(0),
-            pass,
-        }))
+        let is_limited = limit.is_some() || parent.is_some_and(|parent| parent.0.is_limited);
+        let parent = parent.map_or_else(AccountId::thread_root, |parent| parent.0.id);
+        let index = parent.lock_tree().open(parent.index(), limit.unwrap_or(UNLIMITED), pass);
+        Self(ManuallyDrop::new(Account { id: parent.in_same_tree(index), is_limited }))
     }
 
     #[inline]
-    pub(crate) fn account(&self) -> &Arc<Account> {
+    pub(crate) fn account(&self) -> &Account {
         &self.0
     }
 
     /// Lifts the limit. What is still charged stays so until it is freed. Closing twice is harmless.
+    #[inline]
     pub(crate) fn close(&self) {
-        let account = &self.0;
-        if account.own_blocks.load(Relaxed) & CLOSED != 0 {
-            return;
-        }
-        account.limit.store(UNLIMITED, Relaxed);
-        let for_blocks = account.clone();
-        let bytes = account.own_bytes.fetch_or(CLOSED, Relaxed);
-        let blocks = account.own_blocks.fetch_or(CLOSED, AcqRel);
-        if blocks & CLOSED == 0 && blocks | bytes != 0 {
-            account.add_to_leftover(blocks as isize, (bytes & !CLOSED) as isize);
-            if blocks > 0 {
-                std::mem::forget(for_blocks);
-            }
-        }
+        self.0.id.lock_tree().close(self.0.id.index());
     }
 }
 
 impl Drop for Budget {
-    fn drop(&mut self) {
-        self.close();
-    }
-}
-
-/// Bytes that count in the process total, and in an account unless they have left it.
-pub(crate) struct Charge {
-    bytes: usize,
-    /// Atomic, because two threads can each `keep` a handle on the same storage.
-    account: AtomicPtr<Account>,
-}
-
-impl Charge {
-    /// Checks no limit: see [`Account::admit`].
-    #[inline]
-    pub(crate) fn new(budget: Option<&Budget>, bytes: usize) -> Self {
-        #[cfg(extension)]
-        TOTAL.add(bytes);
-        let Some(Budget(account)) = budget else {
-            return Self { bytes, account: AtomicPtr::default() };
-        };
-        account.lineage().for_each(|account| account.meter.add(bytes));
-        let blocks_before = account.own_blocks.fetch_add(1, AcqRel);
-        let bytes_before = account.own_bytes.fetch_add(bytes, Relaxed);
-        if (blocks_before | bytes_before) & CLOSED != 0 {
-            if blocks_before == CLOSED {
-                std::mem::forget(account.clone());
-            }
-            let late = |before: usize, amount| if before & CLOSED != 0 { amount } else { 0 };
-            account.add_to_leftover(late(blocks_before, 1), late(bytes_before, bytes as isize));
-        }
-        Self { bytes, account: AtomicPtr::new(Arc::as_ptr(account).cast_mut()) }
-    }
-
-    #[inline]
-    pub(crate) fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// Whether the bytes count in this account, directly or through one inside it.
-    #[cfg(extension)]
-    pub(crate) fn is_within(&self, account: AccountId) -> bool {
-        self.account().is_some_and(|own| own.lineage().any(|it| it.id() == account))
-    }
-
-    /// The pass that allocated the bytes, unless they have left its account.
-    #[cfg(extension)]
-    pub(crate) fn pass(&self) -> Option<Pass> {
-        self.account()?.pass
-    }
-
-    #[cfg(extension)]
-    fn account(&self) -> Option<&Account> {
-        // SAFETY: the charge keeps its account alive until `leave_account`, and the extension
-        // calls both that and this under the GIL.
-        unsafe { self.account.load(Relaxed).as_ref() }
-    }
-
-    /// Takes the bytes out of every account. They still count in the process total.
-    pub(crate) fn leave_account(&self) {
-        self.refund(self.account.swap(ptr::null_mut(), AcqRel));
-    }
-
-    #[inline]
-    fn refund(&self, account: *mut Account) {
-        let Some(pointer) = NonNull::new(account) else { return };
-        // SAFETY: the account is alive until this charge is taken off its count of blocks.
-        let account = unsafe { pointer.as_ref() };
-        account.lineage().for_each(|account| account.meter.subtract(self.bytes));
-        if account.own_bytes.fetch_sub(self.bytes, Relaxed) & CLOSED != 0 {
-            account.add_to_leftover(0, -(self.bytes as isize));
-        }
-        let pass = account.pass;
-        let blocks_before = account.own_blocks.fetch_sub(1, AcqRel);
-        if blocks_before & CLOSED != 0 {
-            if let Some(pass) = pass {
-                pass.leftover.blocks.fetch_sub(1, Relaxed);
-            }
-            if blocks_before == CLOSED + 1 {
-                // SAFETY: the last block gives up the reference that the blocks shared.
-                unsafe { Arc::decrement_strong_count(pointer.as_ptr()) };
-            }
-        }
-    }
-}
-
-impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
-        let account = std::mem::take(self.account.get_mut());
-        self.refund(account);
-        #[cfg(extension)]
-        TOTAL.subtract(self.bytes);
+        // One lock serves both, in place of the account's own drop.
+        let (mut tree, index) = (self.0.id.lock_tree(), self.0.id.index());
+        tree.close(index);
+        tree.drop_handle(index);
     }
 }

@@ -43,16 +43,18 @@ impl<'scope> Scope<'scope, '_> {
         if pointer.is_null() {
             return Err(Error::Invalid("the pointer of a resource is null".into()));
         }
-        let budget = &self.region.ledger.budget;
-        let admitted = match isize::try_from(bytes) {
-            Ok(_) => budget.account().admit(bytes).map_err(Refusal::OverLimit),
+        let charged = match isize::try_from(bytes) {
+            Ok(_) => Charge::new(Some(&self.region.ledger.budget), bytes),
             Err(_) => Err(Refusal::Exhausted { requested: bytes }),
         };
-        if let Err(refusal) = admitted {
-            free(pointer);
-            return Err(Error::OutOfMemory(CurrentScope::explain(refusal)));
-        }
-        let (free, charge) = (Box::new(move || free(pointer)), Charge::new(Some(budget), bytes));
+        let free: Box<dyn FnOnce()> = Box::new(move || free(pointer));
+        let charge = match charged {
+            Ok(charge) => charge,
+            Err(refusal) => {
+                free();
+                return Err(Error::OutOfMemory(CurrentScope::explain(refusal)));
+            }
+        };
         let owner = Owner::new(
             Pointer { address: pointer.cast(), free, charge },
             Some(self.region.clone()),

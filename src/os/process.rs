@@ -1,6 +1,7 @@
-//! `fork` and background threads.
+//! Loading, `fork` and background threads.
 
-use std::{mem, ptr, thread};
+use std::ffi::{CStr, c_void};
+use std::{mem, panic, ptr};
 
 /// Registers handlers that run on the forking thread, around every `fork`.
 pub(crate) fn at_fork(
@@ -12,15 +13,47 @@ pub(crate) fn at_fork(
     unsafe { libc::pthread_atfork(before, in_parent, in_child) };
 }
 
+/// Runs an `extern "C" fn()` as the library loads, before any thread can call into it.
+macro_rules! at_load {
+    ($function:path) => {
+        // SAFETY: the loader calls each entry of this section, and the entry is a C function.
+        #[unsafe(link_section = ".init_array")]
+        #[used]
+        static AT_LOAD: extern "C" fn() = $function;
+    };
+}
+pub(crate) use at_load;
+
 /// Starts a detached thread that takes no signals, so that Ctrl-C still wakes the program's own.
-pub(crate) fn spawn_background(name: &str, work: fn()) -> bool {
-    // SAFETY: both sets are written before they are read, and the caller's mask is put back.
+///
+/// A `std::thread` takes process-wide locks as it starts and ends. A `fork` at that moment would
+/// leave them taken in the child, though the program itself had started no thread.
+pub(crate) fn spawn_background(name: &'static CStr, work: fn()) -> bool {
+    type Job = (&'static CStr, fn());
+
+    extern "C" fn run(job: *mut c_void) -> *mut c_void {
+        // SAFETY: the job was boxed for this thread alone.
+        let (name, work) = *unsafe { Box::from_raw(job.cast::<Job>()) };
+        // SAFETY: the name ends with a zero. One that is too long is only refused.
+        unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
+        drop(panic::catch_unwind(work));
+        ptr::null_mut()
+    }
+
+    let job = Box::into_raw(Box::<Job>::new((name, work)));
+    // SAFETY: the sets and the id are written before they are read, the caller's mask is put back,
+    // and the job is freed here only if no thread got it.
     unsafe {
-        let (mut all, mut previous) = (mem::zeroed(), mem::zeroed());
+        let (mut all, mut previous, mut thread) = (mem::zeroed(), mem::zeroed(), mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
-        let spawned = thread::Builder::new().name(name.into()).spawn(work).is_ok();
+        let has_started = libc::pthread_create(&mut thread, ptr::null(), run, job.cast()) == 0;
         libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut());
-        spawned
+        if has_started {
+            libc::pthread_detach(thread);
+        } else {
+            drop(Box::from_raw(job));
+        }
+        has_started
     }
 }

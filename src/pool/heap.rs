@@ -1,10 +1,8 @@
 //! The state that threads share, its lock, and the thread that returns idle pages.
 
-use std::cell::Cell;
-use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{thread, time::Duration};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -23,6 +21,7 @@ pub(super) struct Heap {
     pub(super) large: Spans,
     /// The tags of blocks that came from the system allocator.
     pub(super) system_tags: FxHashMap<usize, Charge>,
+    has_asked_for_regions: bool,
 }
 
 // SAFETY: empty regions, which `reserve` replaces.
@@ -31,20 +30,23 @@ static HEAP: Mutex<Heap> = Mutex::new(unsafe {
         small: Slabs::new(Spans::new(0, 0)),
         large: Spans::new(0, 0),
         system_tags: FxHashMap::with_hasher(FxBuildHasher),
+        has_asked_for_regions: false,
     }
 });
 
 static SWEEPING: AtomicBool = AtomicBool::new(false);
 
+/// The first call reserves the regions. It does so under the lock, which `fork` waits for.
 pub(super) fn lock() -> MutexGuard<'static, Heap> {
-    static START: Once = Once::new();
-    START.call_once(|| {
-        process::at_fork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
-        if let Some([small, large]) = regions::reserve() {
-            let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
-            (heap.small, heap.large) = (Slabs::new(small), large);
-        }
-    });
+    let mut heap = lock_as_it_is();
+    if !heap.has_asked_for_regions {
+        heap.reserve();
+    }
+    heap
+}
+
+/// As [`lock`], but a process that never uses the pool reserves nothing.
+pub(super) fn lock_as_it_is() -> MutexGuard<'static, Heap> {
     HEAP.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -57,7 +59,7 @@ pub(super) fn take_large(bytes: usize) -> Option<usize> {
     })
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn give_large(address: usize, bytes: usize) {
     if let Some((address, len)) = spare::replace(address, bytes) {
         lock().large.give(address, len);
@@ -76,14 +78,34 @@ pub(super) fn freeing<R>(work: impl FnOnce(&mut Heap) -> R) -> R {
 /// Call it after each free.
 #[inline]
 fn keep_sweeping() {
-    if !SWEEPING.load(SeqCst) && !SWEEPING.swap(true, SeqCst) {
+    if !SWEEPING.load(SeqCst) {
+        start_sweeper();
+    }
+}
+
+#[cold]
+fn start_sweeper() {
+    if !SWEEPING.swap(true, SeqCst) {
         let has_started =
-            process::spawn_background("torcharena-trim", sweep_while_idle_pages_remain);
+            process::spawn_background(c"torcharena-trim", sweep_while_idle_pages_remain);
         SWEEPING.fetch_and(has_started, SeqCst);
     }
 }
 
+/// For the child of a `fork`, which inherits no thread. Its next free starts one.
+pub(super) fn forget_sweeper() {
+    SWEEPING.store(false, SeqCst);
+}
+
 impl Heap {
+    #[cold]
+    fn reserve(&mut self) {
+        self.has_asked_for_regions = true;
+        if let Some([small, large]) = regions::reserve() {
+            (self.small, self.large) = (Slabs::new(small), large);
+        }
+    }
+
     pub(super) fn sweep(&mut self, everything: bool) -> bool {
         spare::collect(&mut self.large);
         self.small.spans.sweep(everything) | self.large.sweep(everything)
@@ -102,23 +124,4 @@ fn sweep_while_idle_pages_remain() {
             }
         }
     }
-}
-
-thread_local! {
-    /// Held across `fork`, so that the child inherits neither a taken lock nor a half-made change.
-    static FORK_GUARD: Cell<Option<ManuallyDrop<MutexGuard<'static, Heap>>>> =
-        const { Cell::new(None) };
-}
-
-extern "C" fn before_fork() {
-    FORK_GUARD.set(Some(ManuallyDrop::new(lock())));
-}
-
-extern "C" fn after_fork_in_parent() {
-    drop(FORK_GUARD.take().map(ManuallyDrop::into_inner));
-}
-
-extern "C" fn after_fork_in_child() {
-    SWEEPING.store(false, SeqCst);
-    after_fork_in_parent();
 }

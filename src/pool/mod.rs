@@ -4,6 +4,7 @@
 //! Blocks are freed singly, from any thread, and may outlive the scope that paid for them.
 
 mod cache;
+mod fork;
 mod heap;
 mod regions;
 mod slabs;
@@ -13,8 +14,10 @@ mod spare;
 mod tests;
 
 use std::alloc::{self, Layout};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
+pub(crate) use fork::ForkSafeOnce;
 use slabs::{ALIGNMENT, MAX_SMALL, Slab};
 
 use crate::budget::{Budget, Charge, Refusal};
@@ -39,19 +42,20 @@ pub(crate) fn configure(poison: bool) {
 /// Returns the address of `bytes` bytes, which must be more than none, charged to `budget`.
 #[inline]
 pub(crate) fn allocate(budget: &Budget, bytes: usize) -> Result<usize, Refusal> {
-    budget.account().admit(bytes).map_err(Refusal::OverLimit)?;
     let checks = CHECKS.load(Relaxed);
     let padded = padded(bytes, checks);
     let small = if padded <= MAX_SMALL { cache::take(slabs::class_of(padded)) } else { None };
     let block = match small {
         Some(block) => {
             // SAFETY: the block, and so its tag, is ours alone.
-            unsafe { Slab::of(block).tag(block).write(Charge::new(Some(budget), bytes)) };
+            unsafe {
+                let charge = Charge::new(Some(budget), bytes)
+                    .inspect_err(|_| cache::give(Slab::of(block).class(), block))?;
+                Slab::of(block).tag(block).write(charge);
+            }
             block
         }
-        None => {
-            allocate_large(budget, bytes, padded).ok_or(Refusal::Exhausted { requested: bytes })?
-        }
+        None => allocate_large(budget, bytes, padded)?,
     };
     debug_assert!(block.is_multiple_of(ALIGNMENT));
     if checks != 0 {
@@ -72,9 +76,9 @@ pub(crate) unsafe fn free(block: usize) -> bool {
         // SAFETY: the caller gives up the block and its tag.
         unsafe {
             let slab = Slab::of(block);
-            let tag = slab.tag(block).read();
+            let bytes = slab.tag(block).read().refund();
             if checks != 0 {
-                check_freed(block, tag.bytes(), checks);
+                check_freed(block, bytes, checks);
             }
             cache::give(slab.class(), block);
         }
@@ -83,9 +87,9 @@ pub(crate) unsafe fn free(block: usize) -> bool {
     if regions::contains(block) {
         // SAFETY: the caller gives up the block and its tag.
         unsafe {
-            let tag = regions::large_tag(block).read();
-            check_freed(block, tag.bytes(), checks);
-            heap::give_large(block, padded(tag.bytes(), checks));
+            let bytes = regions::large_tag(block).read().refund();
+            check_freed(block, bytes, checks);
+            heap::give_large(block, padded(bytes, checks));
         }
         return true;
     }
@@ -159,28 +163,43 @@ fn padded(bytes: usize, checks: u8) -> usize {
     if checks & UNDER_VALGRIND == 0 { bytes } else { bytes.saturating_add(ALIGNMENT) }
 }
 
-fn allocate_large(budget: &Budget, bytes: usize, padded: usize) -> Option<usize> {
-    if let Some(block) = heap::take_large(padded) {
-        // SAFETY: the block, and so its tag, is ours alone.
-        unsafe { regions::large_tag(block).write(Charge::new(Some(budget), bytes)) };
-        return Some(block);
-    }
-    let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
+/// The charge comes last, so that a request which the system refuses leaves no peak.
+#[inline]
+fn allocate_large(budget: &Budget, bytes: usize, padded: usize) -> Result<usize, Refusal> {
+    // Or a request far over the limit would grow the pool before it was refused.
+    budget.account().admit(bytes)?;
+    let Some(block) = heap::take_large(padded) else { return allocate_from_system(budget, bytes) };
+    let charge =
+        Charge::new(Some(budget), bytes).inspect_err(|_| heap::give_large(block, padded))?;
+    // SAFETY: the block, and so its tag, is ours alone.
+    unsafe { regions::large_tag(block).write(charge) };
+    Ok(block)
+}
+
+#[cold]
+fn allocate_from_system(budget: &Budget, bytes: usize) -> Result<usize, Refusal> {
+    let exhausted = Refusal::Exhausted { requested: bytes };
+    let layout = Layout::from_size_align(bytes, ALIGNMENT).map_err(|_| exhausted)?;
     // SAFETY: `allocate` is never asked for zero bytes.
-    let block = std::ptr::NonNull::new(unsafe { alloc::alloc(layout) })?.as_ptr() as usize;
+    let block = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or(exhausted)?.as_ptr();
+    let charge = Charge::new(Some(budget), bytes).inspect_err(|_| {
+        // SAFETY: allocated just now, with this layout.
+        unsafe { alloc::dealloc(block, layout) }
+    })?;
     SYSTEM_BYTES.fetch_add(bytes, Relaxed);
-    heap::lock().system_tags.insert(block, Charge::new(Some(budget), bytes));
-    Some(block)
+    heap::lock().system_tags.insert(block as usize, charge);
+    Ok(block as usize)
 }
 
 #[cold]
 unsafe fn free_to_system(block: usize, checks: u8) -> bool {
     let Some(tag) = heap::lock().system_tags.remove(&block) else { return false };
-    SYSTEM_BYTES.fetch_sub(tag.bytes(), Relaxed);
-    // SAFETY: the caller gives up the block, which `allocate_large` made with this layout.
+    let bytes = tag.refund();
+    SYSTEM_BYTES.fetch_sub(bytes, Relaxed);
+    // SAFETY: the caller gives up the block, which `allocate_from_system` made with this layout.
     unsafe {
-        check_freed(block, tag.bytes(), checks);
-        alloc::dealloc(block as _, Layout::from_size_align_unchecked(tag.bytes(), ALIGNMENT));
+        check_freed(block, bytes, checks);
+        alloc::dealloc(block as _, Layout::from_size_align_unchecked(bytes, ALIGNMENT));
     }
     true
 }

@@ -33,8 +33,9 @@ pub(super) fn large_base() -> usize {
 
 #[inline]
 pub(super) fn large_tag(block: usize) -> *mut Charge {
-    ((large_base() + REGION.load(Relaxed)) as *mut Charge)
-        .wrapping_add((block - large_base()) / PAGE)
+    let region = REGION.load(Acquire);
+    let large_base = BASE.load(Relaxed) + region;
+    ((large_base + region) as *mut Charge).wrapping_add((block - large_base) / PAGE)
 }
 
 /// Returns the small region and the large one. Call it once.

@@ -1,4 +1,3 @@
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use proptest::prelude::*;
@@ -7,7 +6,6 @@ use proptest::test_runner::RngSeed;
 use super::slabs::{CLASSES, class_of, class_size};
 use super::spans::{PAGE, Spans};
 use super::*;
-use crate::budget::{Leftover, OverLimit, Pass};
 use crate::os::memory;
 
 #[derive(Debug, Clone)]
@@ -66,13 +64,9 @@ proptest! {
     #[test]
     fn blocks_are_disjoint_and_aligned_and_counted_exactly(steps in steps()) {
         configure(false);
-        let leftover: &Leftover = {
-            static LEFTOVER: std::sync::LazyLock<Leftover> = std::sync::LazyLock::new(Leftover::default);
-            &LEFTOVER
-        };
         let parent = Budget::open(None, None, None);
-        let child = Budget::open(Some(&parent), None, Some(Pass { leftover, number: 0 }));
-        let (mut live, mut peak, mut closed) = (Vec::<Block>::new(), 0, false);
+        let child = Budget::open(Some(&parent), None, None);
+        let (mut live, mut peak) = (Vec::<Block>::new(), 0);
         for (number, step) in steps.into_iter().enumerate() {
             let count = live.len();
             match step {
@@ -97,10 +91,7 @@ proptest! {
                     unsafe { with_charge(block.address, Charge::leave_account) }.unwrap();
                     block.kept = true;
                 }
-                Step::CloseChild => {
-                    child.close();
-                    closed = true;
-                }
+                Step::CloseChild => child.close(),
                 Step::Trim => trim(),
                 _ => {}
             }
@@ -108,12 +99,9 @@ proptest! {
             let in_child = || charged().filter(|block| block.in_child).map(|block| block.bytes);
             let total: usize = charged().map(|block| block.bytes).sum();
             peak = total.max(peak);
-            prop_assert_eq!(parent.account().meter.live(), total);
-            prop_assert_eq!(parent.account().meter.peak(), peak);
-            prop_assert_eq!(child.account().meter.live(), in_child().sum::<usize>());
-            prop_assert_eq!(child.account().own_bytes(), in_child().sum::<usize>());
-            let left = (leftover.blocks.load(Relaxed) as usize, leftover.bytes.load(Relaxed) as usize);
-            prop_assert_eq!(left, if closed { (in_child().count(), in_child().sum()) } else { (0, 0) });
+            prop_assert_eq!(parent.account().live(), total);
+            prop_assert_eq!(parent.account().peak(), peak);
+            prop_assert_eq!(child.account().live(), in_child().sum::<usize>());
             prop_assert!(reserved_bytes() >= total);
         }
         live.into_iter().for_each(Block::check_and_free);
@@ -130,18 +118,26 @@ fn every_small_size_gets_the_tightest_class() {
 }
 
 #[test]
-fn a_parents_limit_binds_its_child_until_the_parent_closes() {
+fn a_request_over_the_limit_is_refused_as_such_whatever_its_size() {
     configure(false);
-    let parent = Budget::open(None, Some(1000), None);
-    let child = Budget::open(Some(&parent), None, None);
-    let first = allocate(&child, 1000).unwrap();
-    let refusal =
-        OverLimit { requested: 1, limit: 1000, live: 1000, account: parent.account().id() };
-    assert_eq!(allocate(&child, 1), Err(Refusal::OverLimit(refusal)));
-    parent.close();
-    let second = allocate(&child, 1).unwrap();
-    // SAFETY: each is freed once.
-    assert!(unsafe { free(first) && free(second) });
+    let budget = Budget::open(None, Some(100), None);
+    for bytes in [101, MAX_SMALL + 1, 1 << 60, usize::MAX] {
+        assert!(matches!(allocate(&budget, bytes), Err(Refusal::OverLimit(_))));
+    }
+    assert_eq!(budget.account().peak(), 0);
+}
+
+#[test]
+fn a_refused_block_goes_back_to_the_pool() {
+    configure(false);
+    let budget = Budget::open(None, Some(100), None);
+    let first = allocate(&budget, 100).unwrap();
+    // SAFETY: it is freed once.
+    assert!(unsafe { free(first) });
+    assert!(allocate(&budget, 101).is_err());
+    assert_eq!(allocate(&budget, 100), Ok(first));
+    // SAFETY: as above.
+    assert!(unsafe { free(first) });
 }
 
 #[test]
@@ -150,18 +146,7 @@ fn an_absurd_size_is_refused_and_not_counted() {
     for requested in [1 << 45, 1 << 60, usize::MAX] {
         assert_eq!(allocate(&budget, requested), Err(Refusal::Exhausted { requested }));
     }
-    assert_eq!(budget.account().meter.peak(), 0);
-}
-
-#[test]
-fn an_account_lives_exactly_as_long_as_its_last_block() {
-    let budget = Budget::open(None, None, None);
-    let account = std::sync::Arc::downgrade(budget.account());
-    let charge = Charge::new(Some(&budget), 5);
-    drop(budget);
-    assert_eq!(account.upgrade().unwrap().meter.live(), 5);
-    drop(charge);
-    assert!(account.upgrade().is_none());
+    assert_eq!(budget.account().peak(), 0);
 }
 
 #[test]

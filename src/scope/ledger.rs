@@ -37,14 +37,14 @@ impl Ledger {
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        let meter = &self.budget.account().meter;
+        let account = self.budget.account();
         Stats {
             born: self.born.get(),
             released: self.released.get(),
             kept: self.kept.get(),
             escaped: self.escaped.get(),
-            live_bytes: meter.live(),
-            peak_bytes: meter.peak(),
+            live_bytes: account.live(),
+            peak_bytes: account.peak(),
         }
     }
 }

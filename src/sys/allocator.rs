@@ -2,12 +2,11 @@
 
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
-use std::sync::Once;
 use std::{env, panic, ptr};
 
 use super::message::lend;
 use crate::budget::{AccountId, Budget, Refusal};
-use crate::pool;
+use crate::pool::{self, ForkSafeOnce};
 
 /// Mirrors `Refused` in allocator.cpp, which starts as zeros.
 #[repr(C)]
@@ -44,7 +43,7 @@ pub(crate) trait Router {
 /// The first router to be installed stays. A process has one for each copy of this crate.
 #[inline]
 pub(crate) fn install<R: Router>() {
-    static INSTALLED: Once = Once::new();
+    static INSTALLED: ForkSafeOnce = ForkSafeOnce::new();
     INSTALLED.call_once(|| {
         let setting = env::var("TORCHARENA").unwrap_or_default();
         pool::configure(setting.trim().eq_ignore_ascii_case("poison"));

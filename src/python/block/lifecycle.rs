@@ -170,7 +170,7 @@ fn finish(py: Python<'_>, arena: &Rc<Arena>) {
 
 fn warn_if_dry_run_exceeded_limit(py: Python<'_>, arena: &Arena) -> PyResult<()> {
     let Some(limit) = arena.options.limit.filter(|_| arena.options.dry_run) else { return Ok(()) };
-    let peak = arena.account().meter.peak();
+    let peak = arena.account().peak();
     if peak <= limit {
         return Ok(());
     }

@@ -43,14 +43,13 @@ pub(crate) fn hold_pointer(
     bytes: usize,
     label: String,
 ) -> PyResult<()> {
-    let charge = current::with_budget(|budget| {
-        budget.map_or(Ok(()), |it| it.account().admit(bytes)).map(|()| Charge::new(budget, bytes))
-    });
-    match charge {
+    match current::with_budget(|budget| Charge::new(budget, bytes)) {
         Ok(charge) => Handle::open(handle, Payload::pointer(address, free, charge), label),
-        Err(over) => {
-            let message = refusal::heading(Refusal::OverLimit(over))
-                + &refusal::largest_lines(handle.py(), over.account);
+        Err(refused) => {
+            let mut message = refusal::heading(refused);
+            if let Refusal::OverLimit(over) = refused {
+                message += &refusal::largest_lines(handle.py(), over.account);
+            }
             // The caller may have no other copy of the address.
             free.call1(handle.py(), (address,))?;
             Err(OutOfMemoryError::new_err(format!("{message}\nThe {label} was freed.")))

@@ -139,7 +139,7 @@ impl Arena {
 
     pub(crate) fn may_have_survivors(&self) -> bool {
         let has_objects = !self.members.borrow().is_empty() || !self.handed_on.borrow().is_empty();
-        has_objects || self.account().meter.live() > 0
+        has_objects || self.account().live() > 0
     }
 
     /// As a message starts.

@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -21,7 +20,7 @@ pub(crate) struct Row {
 }
 
 pub(crate) struct Recorder {
-    account: Arc<Account>,
+    account: Account,
     pub(super) stacks: bool,
     timeline: RefCell<Timeline>,
     rows: RefCell<FxHashMap<Line, Row>>,
@@ -32,7 +31,7 @@ pub(crate) struct Recorder {
 impl Recorder {
     /// `None` for an arena that makes no report.
     #[inline]
-    pub(super) fn for_arena(options: &Options, account: &Arc<Account>) -> Option<Rc<Self>> {
+    pub(super) fn for_arena(options: &Options, account: &Account) -> Option<Rc<Self>> {
         let first_census = match options.purpose {
             Purpose::WholeProgram => 0,
             Purpose::LeakCheck => usize::MAX,
@@ -50,7 +49,7 @@ impl Recorder {
     /// Adds a point to the timeline, and says whether a census is due.
     #[cold]
     pub(super) fn sample(&self, tensors: usize) -> bool {
-        let bytes = self.account.meter.live();
+        let bytes = self.account.live();
         self.timeline.borrow_mut().record(bytes);
         // Geometric steps: a run that grows for ever takes only a logarithm of censuses.
         let (next_tensors, next_bytes) = self.next_census.get();
@@ -77,7 +76,7 @@ impl Recorder {
 
     /// Seconds and bytes.
     pub(crate) fn timeline(&self) -> Vec<(f64, usize)> {
-        self.timeline.borrow().until_now(self.account.meter.live())
+        self.timeline.borrow().until_now(self.account.live())
     }
 
     pub(crate) fn take_rows(&self) -> Vec<Row> {

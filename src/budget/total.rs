@@ -1,0 +1,37 @@
+//! The bytes of the whole process.
+//!
+//! Only Python reports them, so Rust programs are spared the one counter that all threads share.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub(crate) struct Total {
+    live: AtomicUsize,
+    peak: AtomicUsize,
+}
+
+/// Everything that was charged, including what has since left its account.
+pub(crate) static TOTAL: Total = Total { live: AtomicUsize::new(0), peak: AtomicUsize::new(0) };
+
+impl Total {
+    pub(crate) fn live(&self) -> usize {
+        self.live.load(Relaxed)
+    }
+
+    pub(crate) fn peak(&self) -> usize {
+        self.peak.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn add(&self, bytes: usize) {
+        let live = self.live.fetch_add(bytes, Relaxed).wrapping_add(bytes);
+        if live > self.peak() {
+            self.peak.fetch_max(live, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn subtract(&self, bytes: usize) {
+        self.live.fetch_sub(bytes, Relaxed);
+    }
+}
