@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 
+use super::Result;
 use super::escape::{Destination, Handles};
-use super::{Result, Tensor};
 use crate::budget::{Budget, Refusal};
 use crate::pool;
 use crate::scope::{Ledger, Region, Stats, paying_with, with_current};
@@ -69,11 +69,6 @@ impl<'scope, 'parent> Scope<'scope, 'parent> {
     /// Takes handles out of every scope and limit. They live until they are dropped.
     pub fn keep<H: Handles<'scope>>(&self, handles: H) -> H::In<'static> {
         handles.move_to(&Destination::Nowhere)
-    }
-
-    /// Takes over a tensor that tch made.
-    pub fn adopt(&self, tensor: tch::Tensor) -> Tensor<'scope> {
-        Tensor::new(tensor, Some(self.region.clone()))
     }
 
     /// The scope's figures so far.

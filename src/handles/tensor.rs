@@ -152,6 +152,11 @@ impl<'scope> Tensor<'scope> {
 }
 
 impl<'scope> Scope<'scope, '_> {
+    /// Takes over a tensor that tch made.
+    pub fn adopt(&self, tensor: tch::Tensor) -> Tensor<'scope> {
+        Tensor::new(tensor, Some(self.region.clone()))
+    }
+
     /// Takes over a tensor that another thread has sent.
     pub fn receive(&self, sent: Sendable) -> Tensor<'scope> {
         self.adopt(sent.0)

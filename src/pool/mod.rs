@@ -3,6 +3,8 @@
 //! It may use `budget` and `os`, and knows neither libtorch nor Python.
 //! Blocks are freed singly, from any thread, and may outlive the scope that paid for them.
 
+#[cfg(not(extension))]
+pub mod bare;
 mod cache;
 mod fork;
 mod heap;
@@ -125,36 +127,6 @@ pub(crate) fn trim() {
 pub(crate) fn reserved_bytes() -> usize {
     let heap = heap::lock();
     heap.small.spans.resident_bytes() + heap.large.resident_bytes() + SYSTEM_BYTES.load(Relaxed)
-}
-
-/// The pool without accounts, for comparing it with other allocators.
-#[cfg(not(extension))]
-pub mod bare {
-    use super::{MAX_SMALL, Slab, cache, heap, regions, slabs};
-
-    /// Returns a block of at least `bytes` bytes.
-    #[inline]
-    pub fn allocate(bytes: usize) -> Option<usize> {
-        if bytes <= MAX_SMALL {
-            cache::take(slabs::class_of(bytes))
-        } else {
-            heap::take_large(bytes)
-        }
-    }
-
-    /// Frees a block.
-    ///
-    /// # Safety
-    /// `block` must come from `allocate(bytes)`, and be freed once.
-    #[inline]
-    pub unsafe fn free(block: usize, bytes: usize) {
-        if regions::is_small(block) {
-            // SAFETY: passed on from the caller.
-            unsafe { cache::give(Slab::of(block).class(), block) }
-        } else {
-            heap::give_large(block, bytes);
-        }
-    }
 }
 
 /// Under Valgrind a gap follows each block, so that an overrun does not land in the next one.
