@@ -12,3 +12,7 @@ mod python;
 mod scope;
 #[cfg(not(test))]
 mod sys;
+
+#[cfg(test)]
+#[path = "../tests/compile_fail/private/check.rs"]
+mod compile_fail;

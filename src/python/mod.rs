@@ -12,3 +12,7 @@ mod owned;
 mod reach;
 mod release;
 mod tracking;
+
+#[cfg(misuse)]
+#[path = "../../tests/compile_fail/private/programs.rs"]
+mod misuse;

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::rc::Rc;
 
@@ -148,7 +148,9 @@ impl<T: Release> Deref for Owner<T> {
     }
 }
 
-impl<T: Release> DerefMut for Owner<T> {
+// The extension must not have it: `mem::replace` would free the value from its token's thread.
+#[cfg(not(extension))]
+impl<T: Release> std::ops::DerefMut for Owner<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the token is the only way to the value.
