@@ -2,9 +2,11 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
+use std::sync::Barrier;
 use std::{mem, thread};
 
-use torcharena::{Error, Resource, Result, Scope, no_grad, scope, scope_with_limit};
+use torcharena::{Device, Error, Kind, Resource, Result, Scope, tch};
+use torcharena::{no_grad, scope, scope_with_limit};
 
 use crate::assert_fails_with;
 
@@ -159,6 +161,37 @@ fn a_tensor_crosses_threads_only_when_no_alias_remains() -> Result<()> {
         let sent = x.into_sendable()?;
         let sum = thread::spawn(|| scope(|own| own.receive(sent).sum()?.item::<f64>()));
         assert_eq!(sum.join().unwrap()?, 10.0);
+        Ok(())
+    })
+}
+
+#[test]
+fn memory_that_two_threads_keep_at_once_leaves_its_scope_once() -> Result<()> {
+    let start = Barrier::new(2);
+    let keep_all = |aliases: Vec<tch::Tensor>| {
+        scope(|own| {
+            for alias in aliases {
+                let alias = own.adopt(alias);
+                start.wait();
+                own.keep(alias).close();
+            }
+            Ok(())
+        })
+    };
+    scope(|s| {
+        let _stays = s.zeros(&[10])?;
+        let tensors: Vec<_> =
+            (0..2000).map(|_| tch::Tensor::zeros([1], (Kind::Float, Device::Cpu))).collect();
+        assert_eq!(s.stats().live_bytes, 40 + 2000 * 4);
+        thread::scope(|threads| {
+            for _ in 0..2 {
+                let aliases = tensors.iter().map(tch::Tensor::shallow_clone).collect();
+                threads.spawn(|| keep_all(aliases).unwrap());
+            }
+        });
+        assert_eq!(s.stats().live_bytes, 40);
+        drop(tensors);
+        assert_eq!(s.stats().live_bytes, 40);
         Ok(())
     })
 }

@@ -24,6 +24,18 @@ fn data_goes_in_and_out_in_row_major_order() -> Result<()> {
 }
 
 #[test]
+fn an_empty_tensor_never_shows_what_its_memory_held_before() -> Result<()> {
+    scope(|s| {
+        for count in [16, 1 << 18] {
+            // The pool hands out the block that was freed last.
+            s.full(&[count], 7.0)?.close();
+            assert!(!s.empty(&[count])?.to_vec::<f32>()?.contains(&7.0));
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn wrong_lengths_shapes_and_types_name_the_cause() -> Result<()> {
     scope(|s| {
         assert_fails_with(s.from_slice(&[1.0f32], &[1000]), "needs 1000 elements, but there are 1");
