@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -9,6 +10,7 @@ import resource
 import subprocess
 import sys
 import textwrap
+import threading
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -24,20 +26,24 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 
 
-def _run_isolated(module, name, arguments, outcome):
+def run_strictly(test, arguments):
+    """Runs the body of an isolated test here. A warning of ours or a stray error fails it."""
+
     def record(unraisable):
         stray.append(f"{unraisable.exc_type.__name__}: {unraisable.exc_value}")
-
-    import threading
 
     from torcharena import ArenaWarning
 
     stray = []
     sys.unraisablehook = threading.excepthook = record
     warnings.simplefilter("error", ArenaWarning)
+    test.__wrapped__(**arguments)
+    assert not stray, stray
+
+
+def _run_isolated(module, name, arguments, outcome):
     try:
-        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
-        assert not stray, stray
+        run_strictly(getattr(importlib.import_module(module), name), arguments)
     except BaseException:
         outcome.send(traceback.format_exc()[-8000:])
 
@@ -101,6 +107,20 @@ def same_bits(left, right):
     left, right = list(left), list(right)
     assert left
     return all(torch.equal(a, b) for a, b in zip(left, right, strict=True))
+
+
+@contextlib.contextmanager
+def working_arenas(**options):
+    """Gives a maker of arenas, and fails unless they saw tensors. Idle ones change no result."""
+    from torcharena import arena
+
+    def make():
+        made.append(arena(**options))
+        return made[-1]
+
+    made = []
+    yield make
+    assert any(block.stats.born for block in made), "the arenas saw no tensor"
 
 
 def tiny_llama(**options):

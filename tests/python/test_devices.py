@@ -11,14 +11,23 @@ on_each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda",
 
 
 @on_each_device
-def test_locals_go_and_the_cpu_budget_is_untouched(device):
+def test_locals_go(device):
     stored = []
-    with arena(limit=1024) as block:
+    with arena() as block:
         x = torch.ones(1000, 1000, device=device)
         stored.append(x + 1)
     assert stored[0].device.type == device and block.stats.released == 1
     with pytest.raises(ReleasedError, match=r"\(1000, 1000\)"):
         x.device
+
+
+@on_each_device
+def test_a_limit_refuses_on_the_cpu_what_it_lets_another_device_have(device):
+    with arena(limit=1024) as block:
+        torch.ones(1000, 1000, device=device) + 1
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.ones(1000, 1000)
+    assert block.stats.peak_bytes <= 1024
 
 
 @on_each_device

@@ -8,7 +8,17 @@ from torch import nn
 from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
-from support import MIB, ROOT, isolated, mebibytes, python, same_bits, succeeds, tiny_llama
+from support import (
+    MIB,
+    ROOT,
+    isolated,
+    mebibytes,
+    python,
+    same_bits,
+    succeeds,
+    tiny_llama,
+    working_arenas,
+)
 from torcharena import arena, is_released, keep, unscoped
 
 
@@ -141,7 +151,8 @@ def test_the_results_are_the_same(job):
         torch.manual_seed(0)
         return job(scope)
 
-    assert same_bits(run(arena), run(contextlib.nullcontext))
+    with working_arenas() as scope:
+        assert same_bits(run(scope), run(contextlib.nullcontext))
 
 
 def test_accelerate_finds_a_batch_size_that_fits():
@@ -163,7 +174,8 @@ def test_the_profiler_sees_the_same_memory():
         return {event.key: event.self_cpu_memory_usage for event in profiler.key_averages()}
 
     stock = profile(contextlib.nullcontext())
-    assert profile(arena()) == stock and stock["aten::exp"] == MIB
+    assert profile(block := arena()) == stock and stock["aten::exp"] == MIB
+    assert block.stats.peak_bytes >= 2 * MIB
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -206,6 +218,8 @@ def test_an_arena_inside_compile_does_nothing(breaks):
     assert compiled(torch.ones(8)).tolist() == [5] * 8
     with torch.compiler.set_stance("fail_on_recompile"), arena():
         assert compiled(torch.ones(8)).tolist() == [5] * 8
+    with pytest.raises(torch.OutOfMemoryError):
+        function(torch.ones(8))
 
 
 def torchrun(*arguments, cwd=None):

@@ -12,13 +12,15 @@ from torch import nn
 from support import MIB, isolated, mebibytes, place, tiny_llama
 from torcharena import LeakWarning, arena, keep, stats
 
+# The watch looks at no smaller growth, so a loop that stays below this cannot test it.
+THRESHOLD = 32 * MIB
+
 
 def watch(step, passes=60, **options):
     """Runs the passes at a line of their own, and returns the leak warnings and the most bytes."""
     state, levels = types.SimpleNamespace(items=[], total=0), []
-    loop = (
-        "for _ in range(passes):\n with arena(**options): step(state)\n levels.append(stats()[1])"
-    )
+    loop = "for _ in range(passes):\n with arena(**options) as block: step(state)\n"
+    loop += " levels.append(stats()[1])\nassert block.stats.born, 'the arenas saw nothing'"
     names = {"arena": arena, "stats": stats, "step": step, "state": state, "levels": levels}
     before = stats().live_bytes
     with warnings.catch_warnings(record=True, action="always", category=LeakWarning) as caught:
@@ -178,7 +180,8 @@ def makes_its_state_late(state):
     "step", [keeps, replaces_a_growing_cache, fills_a_ring, makes_its_state_late]
 )
 def test_what_is_kept_replaced_or_bounded_is_no_leak(step):
-    assert watch(step, passes=80)[0] == []
+    caught, most = watch(step, passes=80)
+    assert not caught and most > THRESHOLD
 
 
 def test_a_thousand_steps_of_training_give_no_warning():
@@ -199,8 +202,12 @@ def test_a_thousand_steps_of_inference_give_no_warning(job):
 
     @torch.no_grad()
     def step(state):
-        ids = torch.randint(64, (8, 48) if job == "embed" else (1, 4))
-        result = model.model(ids)[0] if job == "embed" else model.generate(ids, max_new_tokens=2)
+        if job == "embed":
+            result = model.model(torch.randint(64, (8, 48)))[0]
+        else:
+            options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+            result = torch.stack(model.generate(torch.randint(64, (96, 2)), **options).logits)
         state.items.append(keep(result))
 
-    assert watch(step, passes=1000)[0] == []
+    caught, most = watch(step, passes=1000)
+    assert not caught and most > THRESHOLD

@@ -48,7 +48,7 @@ def test_small_survivors_do_not_fragment_the_heap():
     for _ in range(600):
         with arena(), torch.no_grad():
             answers.append(model(torch.randn(128, 8)).argmax(1))
-    assert resident() - before < 30 * MIB
+    assert resident() - before < 30 * MIB and stats().live_bytes == 600 * 128 * 8
 
 
 @isolated
@@ -59,7 +59,7 @@ def test_varying_shapes_do_not_fragment_the_heap():
     for _ in range(300):
         with arena(), torch.no_grad():
             model(torch.randn(2, 24, lengths.randint(400, 9000)))
-    assert resident() - before < 100 * MIB
+    assert resident() - before < 100 * MIB and stats().peak_bytes > 4 * MIB
 
 
 @pytest.mark.parametrize("trims", [False, True])
@@ -69,6 +69,7 @@ def test_idle_memory_goes_back_by_itself_or_on_trim(trims):
     with arena():
         layers = nn.Sequential(*(nn.Linear(900, 900) for _ in range(60)))
         norms += [layer.weight.detach().norm(dim=1) for layer in layers]
+        assert stats().reserved_bytes > 180 * MIB and resident() - before > 150 * MIB
         del layers
     gc.collect()
     if trims:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils import data
 
-from support import same_bits, tiny_llama
-from torcharena import arena, is_released, keep
+from support import same_bits, tiny_llama, working_arenas
+from torcharena import is_released, keep
 
 OPTIMIZERS = {
     "adam": lambda parameters: torch.optim.Adam(parameters, 0.01, amsgrad=True),
@@ -41,7 +41,8 @@ def train(scope, optimizer, scales):
 @pytest.mark.parametrize("scales", [False, True])
 def test_training_gives_the_same_bits(options, optimizer, scales):
     expected = train(contextlib.nullcontext, optimizer, scales)
-    assert same_bits(train(lambda: arena(**options), optimizer, scales), expected)
+    with working_arenas(**options) as scope:
+        assert same_bits(train(scope, optimizer, scales), expected)
 
 
 def calling(module, *shape):
@@ -152,5 +153,6 @@ def test_lazily_made_library_state_survives(name):
     def count_released():
         return sum(is_released(it) for it in gc.get_objects() if issubclass(type(it), torch.Tensor))
 
-    (expected, before), (results, after) = run(contextlib.nullcontext), run(arena)
+    with working_arenas() as scope:
+        (expected, before), (results, after) = run(contextlib.nullcontext), run(scope)
     assert same_bits(results, expected) and after <= before
