@@ -106,6 +106,7 @@ $(DOWNLOADS)/actionlint/bin/actionlint:
 
 bench: setup
 	$(PY) benches/overhead.py
+	$(PY) benches/scaling.py
 	$(PY) benches/compare.py --chart target/performance.svg
 
 bench-rust: $(VENV)/.dependencies

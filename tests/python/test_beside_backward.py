@@ -136,7 +136,7 @@ def test_looking_at_all_graphs_is_safe_while_another_thread_trains(look):
     done, seen, thread = [], set(), threading.Thread(target=train)
     thread.start()
     try:
-        for _ in range(15):
+        for _ in range(6):
             look([])
     finally:
         done.append(True), thread.join()

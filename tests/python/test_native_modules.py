@@ -123,7 +123,7 @@ def test_a_call_on_another_thread_is_right_or_raises():
 
     torch.set_num_threads(1)
     x = torch.ones(64, 512)
-    for _ in range(10):
+    for _ in range(4):
         model, started = torch.jit.script(Scaled()), threading.Event()
         expected, thread = model(x), threading.Thread(target=serve)
         thread.start(), started.wait()

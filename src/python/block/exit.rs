@@ -1,5 +1,6 @@
 //! What the end of a block does.
 
+use std::cell::LazyCell;
 use std::rc::Rc;
 
 use pyo3::exceptions::PyKeyboardInterrupt;
@@ -10,7 +11,7 @@ use super::free_graphs::Cuts;
 use super::locals::{self, Counted};
 use super::out_of_memory::{clear_finished_frames, is_out_of_memory};
 use super::statement::Statement;
-use crate::python::cpython::address;
+use crate::python::cpython::{address, is_in_call};
 use crate::python::host::{self, Cause, host};
 use crate::python::owned::{self, Handle, OwnedByHandles};
 use crate::python::reach::{Graphs, Reach, operands_of_other_threads, search_all, training};
@@ -87,13 +88,6 @@ impl<'py> Exit<'_, 'py> {
         found.filter(|(_, record)| wanted(record)).map(|(object, _)| object).collect()
     }
 
-    fn is_member(&self, object: &Bound<'_, PyAny>) -> bool {
-        BIRTHS
-            .read(self.py)
-            .get(address(object))
-            .is_some_and(|record| record.belongs_to(self.arena))
-    }
-
     fn release_locals(&mut self) {
         if self.arena.options.policy == Policy::None || self.arena.members.borrow().is_empty() {
             return;
@@ -105,8 +99,9 @@ impl<'py> Exit<'_, 'py> {
         until_none_goes(counted, |local| {
             let is_unshared =
                 || host::native(&local.object).is_none_or(|it| it.facts().other_users() == 0);
-            let goes =
-                local.has_no_other_references(0) && is_unshared() && self.is_member(&local.object);
+            let goes = local.has_no_other_references(0)
+                && is_unshared()
+                && is_member(&local.object, self.arena);
             if goes {
                 let outcome = match local.object.cast::<Handle>() {
                     Ok(handle) => handle.get().close_from_any_thread(self.py),
@@ -167,7 +162,7 @@ impl<'py> Exit<'_, 'py> {
         let mut spared = search_all(py, owners, Reach::Generous).tensors;
         let handed_on = self.arena.handed_on.borrow().clone();
         spared.extend(handed_on.into_iter().filter_map(|it| Some(BIRTHS.read(py).find(py, it)?.0)));
-        // Unsure means wait: while another thread runs backward through the block's graph, all escapes.
+        // While a backward pass is running through the block's graph, nothing more is known to be free.
         let Some(mut safe) = Graphs::default().needs(py, &spared, self.arena.first_node) else {
             return Ok(());
         };
@@ -179,22 +174,26 @@ impl<'py> Exit<'_, 'py> {
         members.retain(|&(address, _)| !safe.contains(&address) && !owned.includes(py, address));
         let arena = self.arena;
         // A running call shares its operands only until it returns.
-        let lent = operands_of_other_threads(py)?;
+        let operands = LazyCell::new(|| operands_of_other_threads(py).unwrap_or_default());
+        let is_lent = |address| is_in_call(py, address) || operands.contains(&address);
         let if_free = |member: (usize, u64)| {
-            let births = BIRTHS.read(py);
-            let (object, record) = births.find(py, member)?;
+            let object = BIRTHS.read(py).find(py, member)?.0;
             let is_unshared =
-                host::native(&object)?.facts().other_users() == 0 || lent.contains(&member.0);
-            (is_unshared && !release::may_back_an_array(&object) && record.belongs_to(arena))
+                host::native(&object)?.facts().other_users() == 0 || is_lent(member.0);
+            (is_unshared && !release::may_back_an_array(&object) && is_member(&object, arena))
                 .then_some(object)
         };
-        // Each forcing looks at the other threads, so all that can go at once do.
+        // Freeing lets other threads move on, so all that can go now are marked first.
         self.force(&members.iter().copied().filter_map(if_free).collect::<Vec<_>>(), Cause::All);
         until_none_goes(members, |&member| {
             if_free(member).map(|object| self.force(&[object], Cause::All)).is_some()
         });
         Ok(())
     }
+}
+
+fn is_member(object: &Bound<'_, PyAny>, arena: &Rc<Arena>) -> bool {
+    BIRTHS.read(object.py()).get(address(object)).is_some_and(|record| record.belongs_to(arena))
 }
 
 /// Releasing a view frees its base, and a result its inputs, so this repeats. It reverses the list

@@ -12,7 +12,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
-use super::gil::{AnyThreadWithGil, Gil, from_hook};
+use super::gil::{AnyThreadWithGil, Gil, after_call};
 use super::slots::class_tree;
 
 pub(crate) trait OnReturn {
@@ -191,9 +191,5 @@ unsafe extern "C-unwind" fn call<H: OnReturn>(
 
 #[cold]
 fn report_return<H: OnReturn>(object: usize) {
-    from_hook(|py| {
-        let error = PyErr::take(py);
-        H::returned(py, object);
-        error.map(|error| error.restore(py));
-    });
+    after_call(|py| H::returned(py, object));
 }

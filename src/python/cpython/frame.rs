@@ -174,10 +174,8 @@ impl<'call> Frame<'call> {
         self.code(py).filter(|code| index < code.slots())?;
         let (object, is_borrowed) = self.slot(index);
         // SAFETY: a variable is null or a live object.
-        Some(Variable {
-            object: unsafe { Bound::from_borrowed_ptr_or_opt(py, object) }?,
-            is_borrowed,
-        })
+        let object = unsafe { Bound::from_borrowed_ptr_or_opt(py, object) }?;
+        Some(Variable { object, is_borrowed })
     }
 
     /// The addresses on the value stack, operands of the running instruction included.

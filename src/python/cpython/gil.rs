@@ -74,6 +74,17 @@ pub(crate) fn from_hook<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
     catch_unwind(AssertUnwindSafe(|| Python::try_attach(work))).ok().flatten()
 }
 
+/// As [`from_hook`], for after a call that may have failed. Its exception is set aside meanwhile.
+pub(super) fn after_call(work: impl FnOnce(Python<'_>)) {
+    from_hook(|py| {
+        let error = PyErr::take(py);
+        work(py);
+        if let Some(error) = error {
+            error.restore(py);
+        }
+    });
+}
+
 /// As [`from_hook`], but it never waits for the GIL: without it, it gives `None`.
 pub(crate) fn if_gil_is_held<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
     unsafe extern "C" {

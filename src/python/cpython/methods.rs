@@ -8,7 +8,7 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 
-use super::gil::from_hook;
+use super::gil::{after_call, from_hook};
 
 /// It may unwind, because that is how Python ends a daemon thread.
 type Method =
@@ -73,11 +73,9 @@ unsafe extern "C-unwind" fn call<H: AroundMethod>(
         // Without a note the interpreter is shutting down, and the call goes ahead unobserved.
         let Ok(note) = note.transpose() else { return ptr::null_mut() };
         let result = original(object, arguments, keywords);
-        from_hook(|py| {
-            let error = PyErr::take(py);
-            note.map(|note| H::after(&Borrowed::from_ptr(py, object), note, result.is_null()));
-            error.map(|error| error.restore(py));
-        });
+        if let Some(note) = note {
+            after_call(|py| H::after(&Borrowed::from_ptr(py, object), note, result.is_null()));
+        }
         result
     }
 }

@@ -100,7 +100,7 @@ pub(super) fn describe(account: AccountId) -> Option<String> {
 }
 
 #[inline]
-fn whole_program() -> Option<&'static Rc<Arena>> {
+fn whole_program<'a>() -> Option<&'a Rc<Arena>> {
     // SAFETY: it is never freed.
     unsafe { WHOLE_PROGRAM.load(Acquire).as_ref() }.filter(|arena| arena.is_open())
 }
@@ -121,7 +121,7 @@ fn find<'a>(py: Option<Python<'_>>) -> Option<&'a Rc<Arena>> {
             None => ThisThread::with(look)?,
         }
     });
-    own.or_else(|| whole_program()).filter(|arena| arena.options.purpose != Purpose::Unscoped)
+    own.or_else(whole_program).filter(|arena| arena.options.purpose != Purpose::Unscoped)
 }
 
 /// Identifies this thread, or is 0 before it is registered.
