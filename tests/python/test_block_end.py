@@ -95,6 +95,28 @@ def test_a_local_container_that_is_also_stored_outside_escapes_whole():
     assert not is_released(x)
 
 
+@pytest.mark.parametrize("base", [list, tuple, set, collections.deque])
+def test_a_container_with_a_finalizer_finds_its_items_whole(base):
+    class Buffer(base):
+        def __del__(self):
+            written.extend(item.item() for item in self)
+
+    written = []
+    with arena():
+        nested, plain = [Buffer([torch.ones(1)])], torch.ones(1)
+    del nested
+    assert written == [1] and is_released(plain)
+
+
+@pytest.mark.parametrize("wrap", [lambda t: {t}, lambda t: collections.deque([[t]]), Output])
+def test_a_weak_reference_to_a_container_lets_its_items_escape(wrap):
+    with arena():
+        x = torch.ones(1)
+        container = wrap(x)
+        weak = weakref.ref(container)
+    assert weak() is container and x == 1
+
+
 def test_a_numpy_array_and_a_detached_alias_keep_their_bytes():
     outer = []
     with arena():
@@ -292,6 +314,18 @@ def test_an_exception_releases_and_passes_through_unchanged():
         raise error
     assert caught.value is error and not hasattr(error, "__notes__")
     assert is_released(x)
+
+
+def test_errors_name_the_right_lines_however_far_apart_they_are():
+    block, made = "with arena():\n x = [\n  torch.ones(1)]\nmade += x\n", []
+    source = "".join("\n" * gap + block for gap in (0, 1, 2, 40, 5000))
+    exec(compile(source, "far.py", "exec"), {"arena": arena, "torch": torch, "made": made})
+    starts = [n for n, line in enumerate(source.splitlines(), 1) if line.startswith("with")]
+    for tensor, start in zip(made, starts, strict=True):
+        with pytest.raises(
+            ReleasedError, match=rf"far.py:{start + 2}\s+released +far.py:{start}\n"
+        ):
+            tensor + 1
 
 
 def test_keyboard_interrupt_releases_nothing():

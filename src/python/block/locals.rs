@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::statement::Ending;
 use crate::python::cpython::{
-    Place, address, each_referent, is_of_collected_class, reference_count,
+    Place, address, each_referent, has_finalizer_or_weak_references, is_of_collected_class,
+    reference_count,
 };
 use crate::python::host::is_container;
 use crate::python::tracking::{Arena, BIRTHS, Births};
@@ -55,9 +56,10 @@ pub(super) fn count<'py>(
         places: FxHashMap::default(),
         counted: Vec::new(),
     };
-    for &Ending { frame, code, block } in endings {
+    for &Ending { frame, code, blocks, block } in endings {
         let names = frame.names(py);
-        for local in block.locals(code) {
+        let globals = names.filter(|names| frame.globals(py).is_some_and(|it| it.is(names)));
+        for local in blocks.locals(code, block, globals.as_deref()) {
             let object = match local.place {
                 Place::Slot(slot) => frame
                     .variable(py, slot)
@@ -109,7 +111,8 @@ impl<'py> Walk<'_, 'py> {
                 *counted += 1;
                 *counted == references
             };
-            if is_whole {
+            // A finalizer or a weak reference would see the items after the block.
+            if is_whole && !has_finalizer_or_weak_references(object) {
                 self.to_enter.push((object.clone(), name));
             }
         }

@@ -3,7 +3,9 @@
 use pyo3::prelude::*;
 
 use crate::leaks::Line;
-use crate::python::cpython::{self, CallId, Code, Frame, Origin, Role, ThisThread, WithBlock};
+use crate::python::cpython::{
+    self, CallId, Code, Frame, Origin, Role, ThisThread, WithBlock, WithBlocks,
+};
 use crate::python::tracking::Attachment;
 
 /// How many frames a wrapper may put between the statement and the arena.
@@ -19,14 +21,15 @@ struct Mark {
 pub(super) struct Statement {
     pub(super) line: Line,
     pub(super) attachment: Attachment,
-    /// Set for a plain `with arena():`, which is the case to be quick about.
-    direct: Option<Mark>,
+    /// For a plain `with arena():`, the case to be quick about: the call, and the statement's index.
+    direct: Option<(CallId, usize)>,
     wrapped: Vec<Mark>,
 }
 
 pub(super) struct Ending<'py> {
     pub(super) frame: Frame<'py>,
     pub(super) code: Code<'py>,
+    pub(super) blocks: &'py WithBlocks,
     pub(super) block: &'py WithBlock,
 }
 
@@ -37,8 +40,8 @@ impl Statement {
         for frame in ThisThread::attached(py).frames().take(DEEPEST_WRAPPER) {
             let Some(code) = frame.code(py) else { break };
             let mark = Mark { call: frame.call(), position: frame.position() };
-            let is_entering =
-                code.with_blocks().iter().any(|block| block.entry.contains(&mark.position));
+            let entered = code.with_blocks().and_then(|blocks| blocks.entered_at(mark.position));
+            let is_entering = entered.is_some();
             let is_driven = || {
                 let caller = frame.caller().and_then(|caller| caller.code(py));
                 caller.is_some_and(|caller| caller.role() == Role::Enter)
@@ -58,7 +61,7 @@ impl Statement {
                 }
             }
             if is_entering && !is_wrapper && callee.is_none() {
-                direct = Some(mark);
+                direct = entered.map(|index| (mark.call, index));
                 break;
             }
             wrapped.push(mark);
@@ -83,23 +86,32 @@ impl Statement {
 
     /// The `with` statements that opened the arena and are ending now: the user's, and a wrapper's.
     pub(super) fn endings<'py>(&self, py: Python<'py>) -> Vec<Ending<'py>> {
-        let ending = |frame: Frame<'py>| {
-            let code = frame.code(py)?;
-            let mut marks = self.direct.iter().chain(&self.wrapped);
-            let mark = marks.find(|mark| mark.call == frame.call())?;
-            let now = frame.position();
-            // Blocks are listed in the order they open, so this finds the outermost.
-            let block = code.with_blocks().iter().find(|block| {
-                let entered_here = block.entry.contains(&mark.position);
-                let has_left =
-                    (entered_here || block.contains(mark.position)) && !block.contains(now);
-                // The call of `__exit__` is attributed to the line of the `with`.
-                let is_exiting = || code.line(now) == code.line(block.entry.start);
-                has_left && (entered_here && self.direct.is_some() || is_exiting())
-            })?;
-            Some(Ending { frame, code, block })
+        let frames = ThisThread::attached(py).frames();
+        match self.direct {
+            Some((call, index)) => {
+                let ending = |frame: Frame<'py>| {
+                    let code = frame.code(py).filter(|_| frame.call() == call)?;
+                    let blocks = code.with_blocks()?;
+                    let block = blocks.get(index).filter(|it| !it.contains(frame.position()))?;
+                    Some(Ending { frame, code, blocks, block })
+                };
+                frames.take(1).filter_map(ending).collect()
+            }
+            None => {
+                frames.take(DEEPEST_WRAPPER).filter_map(|it| self.wrapped_ending(py, it)).collect()
+            }
+        }
+    }
+
+    fn wrapped_ending<'py>(&self, py: Python<'py>, frame: Frame<'py>) -> Option<Ending<'py>> {
+        let mark = self.wrapped.iter().find(|mark| mark.call == frame.call())?;
+        let (code, now) = (frame.code(py)?, frame.position());
+        let blocks = code.with_blocks()?;
+        // The call of `__exit__` is attributed to the line of the `with`.
+        let is_exiting = |block: &&WithBlock| {
+            !block.contains(now) && code.line(now) == code.line(block.entry.start)
         };
-        let depth = if self.direct.is_some() { 1 } else { DEEPEST_WRAPPER };
-        ThisThread::attached(py).frames().take(depth).filter_map(ending).collect()
+        let outermost = blocks.around(mark.position).filter(is_exiting).last()?;
+        Some(Ending { frame, code, blocks, block: outermost })
     }
 }

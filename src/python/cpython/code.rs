@@ -14,6 +14,7 @@ use pyo3::types::{PyBytes, PyCode, PyString, PyTuple};
 
 use super::bytecode::{self, Bytecode};
 use super::gil::{AnyThreadWithGil, CollectorPaused, Gil};
+use super::line_table;
 use crate::leaks::{Line, Lines};
 use crate::sys::assert_layout;
 
@@ -35,11 +36,12 @@ struct Layout {
     flags: c_int,
     first_line: c_int,
     length: c_int,
+    line_table: *mut PyObject,
 }
 
 assert_layout!(
-    Layout, 80, file: 0, name: 8, slot_names: 16, names: 24, constants: 32, exception_table: 40,
-    slot_kinds: 48, slots: 56, stack_size: 60, flags: 64, first_line: 68, length: 72
+    Layout, 88, file: 0, name: 8, slot_names: 16, names: 24, constants: 32, exception_table: 40,
+    slot_kinds: 48, slots: 56, stack_size: 60, flags: 64, first_line: 68, length: 72, line_table: 80
 );
 
 unsafe extern "C" {
@@ -94,6 +96,7 @@ struct CodeInfo {
     file: Rc<str>,
     function: Rc<str>,
     lines: OnceCell<Box<[OnceCell<Line>]>>,
+    line_numbers: OnceCell<Box<[u32]>>,
     analysis: OnceCell<Box<dyn Any>>,
     depths: OnceCell<Vec<u32>>,
 }
@@ -142,6 +145,18 @@ impl<'py> Code<'py> {
         Some(Self { py, object, info })
     }
 
+    pub(super) fn py(self) -> Python<'py> {
+        self.py
+    }
+
+    pub(super) fn address(self) -> usize {
+        self.object as usize
+    }
+
+    pub(super) fn function(self) -> &'py str {
+        &self.info.function
+    }
+
     pub(crate) fn origin(self) -> Origin {
         self.info.origin
     }
@@ -186,8 +201,16 @@ impl<'py> Code<'py> {
         self.name(index).map(|name| text(&name)).unwrap_or_default()
     }
 
+    pub(super) fn names(self) -> usize {
+        (0..).take_while(|&index| self.name(index).is_some()).count()
+    }
+
+    pub(super) fn constant(self, index: usize) -> Option<Bound<'py, PyAny>> {
+        self.item(self.info.layout.constants, index)
+    }
+
     pub(super) fn nested(self, constant: usize) -> Option<Self> {
-        let code = self.item(self.info.layout.constants, constant)?.cast_into::<PyCode>().ok()?;
+        let code = self.constant(constant)?.cast_into::<PyCode>().ok()?;
         // SAFETY: this code object keeps its constants alive.
         unsafe { Self::of(self.py, code.as_ptr()) }
     }
@@ -200,12 +223,17 @@ impl<'py> Code<'py> {
     pub(crate) fn line(self, position: usize) -> &'py Line {
         let units = self.info.layout.length as usize;
         let lines = self.info.lines.get_or_init(|| vec![OnceCell::new(); units + 1].into());
-        lines[position.min(units)].get_or_init(|| {
-            // SAFETY: the code is alive.
-            self.numbered(unsafe {
-                ffi::PyCode_Addr2Line(self.object.cast(), 2 * position as c_int)
-            })
-        })
+        lines[position.min(units)].get_or_init(|| self.numbered(self.line_number(position)))
+    }
+
+    /// Zero for an instruction that belongs to no line.
+    pub(super) fn line_number(self, position: usize) -> u32 {
+        let numbers = self.info.line_numbers.get_or_init(|| {
+            // SAFETY: the code keeps its table alive.
+            let table = unsafe { Borrowed::from_ptr(self.py, self.info.layout.line_table) };
+            line_table::decode(bytes(Some(&table)), self.info.layout.first_line)
+        });
+        numbers.get(position).copied().unwrap_or(0)
     }
 
     /// Keeps what a higher module works out about the code. There is room for one type.
@@ -227,15 +255,12 @@ impl<'py> Code<'py> {
             let code = Bound::from_owned_ptr_or_err(self.py, ta_code_bytes(self.object));
             (code.ok(), Bound::from_borrowed_ptr(self.py, self.info.layout.exception_table))
         };
-        fn bytes<'a>(object: Option<&'a Bound<'_, PyAny>>) -> &'a [u8] {
-            object.and_then(|object| object.cast::<PyBytes>().ok()).map_or(&[], |b| b.as_bytes())
-        }
         Bytecode::decode(self.py, bytes(code.as_ref()), bytes(Some(&table)))
     }
 
-    fn numbered(self, number: c_int) -> Line {
-        let number = if number > 0 { number } else { self.info.layout.first_line };
-        LINES.write(self.py).get(&self.info.file, number as u32, &self.info.function)
+    fn numbered(self, number: u32) -> Line {
+        let number = if number > 0 { number } else { self.info.layout.first_line as u32 };
+        LINES.write(self.py).get(&self.info.file, number, &self.info.function)
     }
 
     fn slot_kind(self, slot: usize) -> u8 {
@@ -265,8 +290,18 @@ unsafe fn annotate(py: Python<'_>, object: *mut PyObject) -> Option<&CodeInfo> {
         "enter_context" | "enter_async_context" => Role::EnterOnStack,
         _ => Role::Other,
     };
-    let (lines, analysis, depths) = Default::default();
-    let info = Box::new(CodeInfo { layout, origin, role, file, function, lines, analysis, depths });
+    let (lines, line_numbers, analysis, depths) = Default::default();
+    let info = Box::new(CodeInfo {
+        layout,
+        origin,
+        role,
+        file,
+        function,
+        lines,
+        line_numbers,
+        analysis,
+        depths,
+    });
     let info = Box::into_raw(info);
     // SAFETY: the code object takes the box over, or else we take it back.
     unsafe {
@@ -277,6 +312,10 @@ unsafe fn annotate(py: Python<'_>, object: *mut PyObject) -> Option<&CodeInfo> {
         drop(Box::from_raw(info));
     }
     None
+}
+
+fn bytes<'a>(object: Option<&'a Bound<'_, PyAny>>) -> &'a [u8] {
+    object.and_then(|object| object.cast::<PyBytes>().ok()).map_or(&[], |bytes| bytes.as_bytes())
 }
 
 fn text(string: &Bound<'_, PyAny>) -> Rc<str> {

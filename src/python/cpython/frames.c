@@ -98,10 +98,11 @@ typedef struct {
   PyObject *file, *name, *slot_names, *names, *constants, *exception_table;
   const char* slot_kinds;
   int slots, stack_size, flags, first_line, length;
+  PyObject* line_table;
 } Layout;
 
 #define ASSERT_OFFSET(field, offset) _Static_assert(offsetof(Layout, field) == offset, #field)
-_Static_assert(sizeof(Layout) == 80, "code.rs asserts the same numbers");
+_Static_assert(sizeof(Layout) == 88, "code.rs asserts the same numbers");
 ASSERT_OFFSET(name, 8);
 ASSERT_OFFSET(slot_names, 16);
 ASSERT_OFFSET(names, 24);
@@ -113,6 +114,7 @@ ASSERT_OFFSET(stack_size, 60);
 ASSERT_OFFSET(flags, 64);
 ASSERT_OFFSET(first_line, 68);
 ASSERT_OFFSET(length, 72);
+ASSERT_OFFSET(line_table, 80);
 
 void ta_code_layout(PyCodeObject* code, Layout* layout) {
   *layout = (Layout){code->co_filename,     code->co_name,
@@ -121,7 +123,7 @@ void ta_code_layout(PyCodeObject* code, Layout* layout) {
                      PyBytes_AS_STRING(code->co_localspluskinds),
                      code->co_nlocalsplus,  code->co_stacksize,
                      code->co_flags,        code->co_firstlineno,
-                     (int)Py_SIZE(code)};
+                     (int)Py_SIZE(code),    code->co_linetable};
 }
 
 _Static_assert(CO_FAST_CELL == 0x40 && CO_FAST_FREE == 0x80, "code.rs reads these kinds");

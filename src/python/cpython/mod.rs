@@ -3,11 +3,19 @@
 //! A new Python version needs changes here alone. It knows nothing of torch or arenas, and uses no
 //! other folder of the extension.
 
+mod access;
 mod bytecode;
 mod calls;
+mod carried;
 mod code;
+mod flow;
 mod frame;
 mod gil;
+mod helpers;
+mod idioms;
+mod line_table;
+mod liveness;
+mod loops;
 mod methods;
 mod object;
 mod retype;
@@ -15,6 +23,7 @@ mod slots;
 mod stacks;
 mod with_block;
 
+pub(crate) use access::Place;
 pub(crate) use calls::{OnReturn, count_calls, is_being_changed, is_in_call};
 pub(crate) use code::{Code, CodeFolders, Origin, Role, first_line, prepare};
 pub(crate) use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
@@ -23,8 +32,9 @@ pub(crate) use gil::{
 };
 pub(crate) use methods::{AroundMethod, Original, hook_method};
 pub(crate) use object::{
-    address, can_refer, each_referent, fields, instance_dict, is_a, is_builtin_container,
-    is_of_collected_class, is_sequence_or_mapping, reference_count, revive,
+    address, can_refer, each_referent, fields, has_finalizer_or_weak_references, instance_dict,
+    is_a, is_builtin_container, is_of_collected_class, is_sequence_or_mapping, reference_count,
+    revive,
 };
 pub(crate) use retype::Contents;
 pub(crate) use slots::{
@@ -32,4 +42,4 @@ pub(crate) use slots::{
     use_new_of,
 };
 pub(crate) use stacks::{finished_frame, running_calls, running_frames};
-pub(crate) use with_block::{Place, WithBlock};
+pub(crate) use with_block::{WithBlock, WithBlocks};

@@ -147,3 +147,17 @@ pub(crate) fn instance_dict<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py
     };
     dict?.cast_into().ok()
 }
+
+/// Whether code that holds no reference to the object may still be handed it: by its finalizer,
+/// or by a weak reference.
+pub(crate) fn has_finalizer_or_weak_references(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the object keeps its class alive, which says where its weak references are listed.
+    unsafe {
+        let class = &*object.get_type_ptr();
+        let first_weak =
+            object.as_ptr().byte_offset(class.tp_weaklistoffset).cast::<*mut PyObject>();
+        class.tp_finalize.is_some()
+            || class.tp_del.is_some()
+            || (class.tp_weaklistoffset != 0 && !(*first_weak).is_null())
+    }
+}

@@ -1,0 +1,85 @@
+//! Recognises the loops that cannot be empty, and the context managers that swallow no exception.
+//!
+//! Whatever is not recognised may do either, which at worst keeps a tensor until its name is reused.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyInt, PyTuple};
+
+use super::bytecode::Instruction;
+use super::code::Code;
+
+/// From torch, the standard library, this package and Accelerate, by the last part of the name.
+const NEVER_SUPPRESS: &[&str] = &[
+    "Budget",
+    "accumulate",
+    "arena",
+    "autocast",
+    "detect_anomaly",
+    "device",
+    "enable_grad",
+    "fork_rng",
+    "inference_mode",
+    "no_grad",
+    "no_sync",
+    "nullcontext",
+    "open",
+    "profile",
+    "record_function",
+    "save_on_cpu",
+    "saved_tensors_hooks",
+    "sdpa_kernel",
+    "set_grad_enabled",
+    "stream",
+    "unscoped",
+];
+
+/// `before` is the straight-line code that leads up to a `for` loop.
+pub(super) fn loop_is_never_empty(code: Code, before: &[Instruction]) -> bool {
+    let mut steps = before.iter().rev().filter(|it| !matches!(it.name, "PRECALL" | "PUSH_NULL"));
+    let constant = |load: &Instruction| code.constant(load.argument);
+    let is_positive = |load: &Instruction| match load.name {
+        "LOAD_SMALL_INT" => load.argument > 0,
+        "LOAD_CONST" => constant(load)
+            .is_some_and(|it| it.is_exact_instance_of::<PyInt>() && it.gt(0).unwrap_or(false)),
+        _ => false,
+    };
+    let Some(last) = steps.nth(1) else { return false };
+    match last.name {
+        "BUILD_TUPLE" | "BUILD_LIST" => last.argument > 0,
+        "LOAD_CONST" => {
+            constant(last).is_some_and(|it| it.cast::<PyTuple>().is_ok_and(|it| !it.is_empty()))
+        }
+        "CALL" if last.argument == 1 => {
+            steps.next().is_some_and(is_positive)
+                && steps.next().and_then(|it| code.global_read_by(it)).as_deref() == Some("range")
+        }
+        _ => false,
+    }
+}
+
+/// `before` is the straight-line code that leads up to the body of a `with`.
+pub(super) fn manager_never_suppresses(code: Code, before: &[Instruction]) -> bool {
+    let Some(call) = manager_expression(code, before) else { return false };
+    let mut steps = call.iter().filter(|it| it.name != "PUSH_NULL").peekable();
+    let mut name = steps.next().and_then(|first| code.global_read_by(first));
+    while let Some(step) = steps.next_if(|it| matches!(it.name, "LOAD_ATTR" | "LOAD_METHOD")) {
+        let flag_bits = usize::from(code.py().version_info() >= (3, 12));
+        name = Some(code.name_text(step.argument >> flag_bits));
+    }
+    // The callee and its `self` stay on the stack, unless the expression goes on after the call.
+    let floor = code.depth_at(call[0].start) + 2;
+    steps.peek().is_some()
+        && steps.all(|it| code.depth_at(it.start) >= floor)
+        && name.is_some_and(|name| NEVER_SUPPRESS.contains(&&*name))
+}
+
+fn manager_expression<'a, 'py>(
+    code: Code,
+    before: &'a [Instruction<'py>],
+) -> Option<&'a [Instruction<'py>]> {
+    // From 3.14, the statement copies the manager and looks up its methods itself.
+    let end = before.iter().rposition(|it| matches!(it.name, "BEFORE_WITH" | "COPY"))?;
+    let base = code.depth_at(before[end].start).checked_sub(1)?;
+    let start = before[..end].iter().rposition(|it| code.depth_at(it.start) <= base)?;
+    Some(&before[start..end])
+}
