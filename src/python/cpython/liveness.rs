@@ -22,6 +22,7 @@ pub(super) enum Paths<'a> {
 pub(super) struct Region {
     /// The only way in.
     pub(super) entry: usize,
+    /// In bytecode order.
     pub(super) nodes: Vec<usize>,
     /// Reads on other lines do not count.
     pub(super) lines: RangeInclusive<u32>,
@@ -49,10 +50,12 @@ impl Region {
         paths: Paths,
         wanted: impl Fn(Place) -> bool,
     ) -> FxHashSet<Place> {
+        let mut found = self.read_before_any_write(flow, &wanted);
+        let is_open = |place| wanted(place) && !found.contains(&place);
         let mut numbers = FxHashMap::<Place, usize>::default();
         let mut batches = Vec::<FxHashMap<usize, Masks>>::new();
         let locate = |number: usize| (number / 64, 1_u64 << (number % 64));
-        for (node, place, _) in self.reads(flow).filter(|&(_, place, _)| wanted(place)) {
+        for (node, place, _) in self.reads(flow).filter(|&(_, place, _)| is_open(place)) {
             let next = numbers.len();
             let (batch, bit) = locate(*numbers.entry(place).or_insert(next));
             batches.resize_with(numbers.len().div_ceil(64), Default::default);
@@ -69,7 +72,31 @@ impl Region {
         }
         let live: Vec<_> = batches.into_iter().map(|it| self.propagate(flow, paths, it)).collect();
         let is_live = |(batch, bit): (usize, u64)| live[batch] & bit != 0;
-        numbers.into_iter().filter(|&(_, number)| is_live(locate(number))).map(|it| it.0).collect()
+        found.extend(numbers.into_iter().filter(|it| is_live(locate(it.1))).map(|it| it.0));
+        found
+    }
+
+    /// Settles the common case in one sweep: a plain forward path leads to a read above every write.
+    fn read_before_any_write(
+        &self,
+        flow: &Flow,
+        wanted: impl Fn(Place) -> bool,
+    ) -> FxHashSet<Place> {
+        let mut reached = FxHashSet::from_iter([self.entry]);
+        let (mut written, mut found) = (FxHashSet::default(), FxHashSet::default());
+        for &index in &self.nodes {
+            let node = &flow.0[index];
+            let leads_here =
+                |&(from, edge): &(usize, Edge)| edge == Edge::Plain && reached.contains(&from);
+            if index == self.entry || node.predecessors.iter().any(leads_here) {
+                reached.insert(index);
+                let reads = node.reads.iter().filter(|(_, line)| self.lines.contains(line));
+                found
+                    .extend(reads.map(|it| it.0).filter(|it| wanted(*it) && !written.contains(it)));
+            }
+            written.extend(node.writes.iter().map(|it| it.0));
+        }
+        found
     }
 
     fn propagate(&self, flow: &Flow, paths: Paths, mut masks: FxHashMap<usize, Masks>) -> u64 {
