@@ -1,6 +1,6 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Barrier, Mutex};
-use std::{iter, thread};
+use std::{iter, thread, time::Duration};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -230,10 +230,20 @@ fn threads_cannot_exceed_a_limit_together() {
 fn a_charge_that_threads_keep_at_once_is_refunded_once() {
     let budget = Budget::open(None, None, None);
     let _stays = charge(&budget, 7);
-    let charges: Vec<_> = (0..20_000).map(|_| charge(&budget, 1)).collect();
-    let keep_all = || charges.iter().for_each(Charge::leave_account);
-    thread::scope(|s| (0..4).for_each(|_| drop(s.spawn(keep_all))));
-    drop(charges);
+    let (shared, start) = (charge(&budget, 1), Barrier::new(3));
+    let keep = || {
+        start.wait();
+        shared.leave_account();
+    };
+    thread::scope(|s| {
+        // No refund can finish until both threads have had time to begin one.
+        let _locked = lock_accounts();
+        s.spawn(keep);
+        s.spawn(keep);
+        start.wait();
+        thread::sleep(Duration::from_millis(100));
+    });
+    drop(shared);
     assert_eq!(budget.account().live(), 7);
 }
 

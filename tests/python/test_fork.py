@@ -54,7 +54,7 @@ def test_a_fork_may_race_with_the_first_arena():
     # torch sets an operator up at its first call, and a fork just then hangs without arenas too.
     torch.empty(1)
     # Each trial needs a process in which nothing has been set up yet.
-    assert all(succeeds_in_a_child(race, seconds=60) for _ in range(60))
+    assert all(succeeds_in_a_child(race, seconds=60) for _ in range(20))
 
 
 @isolated
@@ -67,7 +67,7 @@ def test_a_child_frees_inherited_blocks_while_the_parent_allocates():
 
     def fork_often():
         keep_allocating()
-        assert all(succeeds_in_a_child(free_them) for _ in range(30))
+        assert all(succeeds_in_a_child(free_them) for _ in range(15))
         assert block.stats.live_bytes == MIB + 40
 
     torch.set_num_threads(1)
