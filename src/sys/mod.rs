@@ -64,6 +64,8 @@ pub(crate) mod interop;
 mod message;
 #[cfg(extension)]
 pub(crate) mod object;
+#[cfg(extension)]
+pub(crate) mod observer;
 #[cfg(not(extension))]
 pub(crate) mod operator;
 pub(crate) mod tensor;

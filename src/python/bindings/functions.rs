@@ -19,6 +19,7 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     }
     add!(keep, release, is_released, stats, trim);
     add!(birth_count, tensors_in, release_record, user_line, format_size, parse_limit);
+    add!(warn_on_use);
     Ok(())
 }
 
@@ -86,6 +87,11 @@ fn tensors_in<'py>(obj: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
 #[pyfunction]
 fn release_record(tensor: &Bound<'_, PyAny>) -> Option<ReleaseRecord> {
     releasing::record_of(tensor.py(), address(tensor))
+}
+
+#[pyfunction]
+fn warn_on_use(tensor: &Bound<'_, PyAny>, text: &str) -> PyResult<()> {
+    releasing::warn_on_use(tensor, text)
 }
 
 #[pyfunction]

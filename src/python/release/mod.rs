@@ -2,12 +2,14 @@
 //!
 //! It does not choose what goes: `block` and `owned` do. It may use `tracking`, `host` and `cpython`.
 
+mod dry_run;
 mod failures;
 mod forced;
 mod in_use;
 mod record;
 mod tombstone;
 
+pub(crate) use dry_run::warn_on_use;
 pub(crate) use failures::Failures;
 pub(crate) use forced::{count_calls, finish_pending, force, may_back_an_array, trim};
 pub(crate) use record::{Reason, mark_dry_run, prepare, record_of, released_error};

@@ -5,5 +5,6 @@
 #include "allocator.cpp"
 #include "graph.cpp"
 #include "interop.cpp"
+#include "observer.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"

@@ -1,0 +1,22 @@
+//! Hears of each operator that is given a marked tensor, and changes nothing that torch can see.
+
+use std::ffi::{CStr, c_char};
+
+use super::tensor::Native;
+
+/// Called before the operator runs, on its thread, which may not hold the GIL.
+pub(crate) type Notify = unsafe extern "C" fn(text: *const c_char);
+
+shim! {
+    fn ta_observe(tensor: Native<'_>, notify: Notify, text: *const c_char) -> *const c_char;
+}
+
+/// Marks the tensor for the rest of its life. `notify` is given a copy of `text`.
+pub(crate) fn observe(
+    tensor: Native<'_>,
+    notify: Notify,
+    text: &CStr,
+) -> Result<(), super::Thrown> {
+    // SAFETY: the tensor is alive, and the shim copies the text.
+    unsafe { super::message::checked(ta_observe(tensor, notify, text.as_ptr())) }
+}
