@@ -2,8 +2,8 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
-use std::sync::Barrier;
-use std::{mem, thread};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{mem, thread, time::Duration};
 
 use torcharena::{Device, Error, Kind, Resource, Result, Scope, tch};
 use torcharena::{no_grad, scope, scope_with_limit};
@@ -167,12 +167,19 @@ fn a_tensor_crosses_threads_only_when_no_alias_remains() -> Result<()> {
 
 #[test]
 fn memory_that_two_threads_keep_at_once_leaves_its_scope_once() -> Result<()> {
-    let start = Barrier::new(2);
+    // A `Barrier` wakes its threads too far apart for them to meet inside `keep`.
+    let arrivals = AtomicUsize::new(0);
+    let meet = || {
+        let both = (arrivals.fetch_add(1, SeqCst) + 1).next_multiple_of(2);
+        while (0..2000).all(|_| arrivals.load(SeqCst) < both) {
+            thread::sleep(Duration::from_micros(1));
+        }
+    };
     let keep_all = |aliases: Vec<tch::Tensor>| {
         scope(|own| {
             for alias in aliases {
                 let alias = own.adopt(alias);
-                start.wait();
+                meet();
                 own.keep(alias).close();
             }
             Ok(())
