@@ -3,27 +3,19 @@
 //! A new Python version needs changes here alone. It knows nothing of torch or arenas, and uses no
 //! other folder of the extension.
 
-mod access;
 mod bytecode;
 mod calls;
-mod carried;
 mod code;
-mod flow;
 mod frame;
 mod gil;
-mod helpers;
-mod idioms;
 mod line_table;
-mod liveness;
-mod loops;
 mod methods;
 mod object;
 mod retype;
 mod slots;
 mod stacks;
-mod with_block;
+mod with_blocks;
 
-pub(crate) use access::Place;
 pub(crate) use calls::{OnReturn, count_calls, is_being_changed, is_in_call};
 pub(crate) use code::{Code, CodeFolders, Origin, Role, first_line, prepare};
 pub(crate) use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
@@ -42,4 +34,4 @@ pub(crate) use slots::{
     use_new_of,
 };
 pub(crate) use stacks::{finished_frame, running_calls, running_frames};
-pub(crate) use with_block::{WithBlock, WithBlocks};
+pub(crate) use with_blocks::{Place, WithBlock, WithBlocks};

@@ -6,10 +6,10 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 
 use super::access::{Access, Place};
-use super::code::Code;
 use super::flow::{Edge, Flow};
 use super::liveness::{Paths, Region};
 use super::loops::Loop;
+use crate::python::cpython::code::Code;
 
 /// What all the `with` statements of a code object share.
 pub(super) struct Analysis {

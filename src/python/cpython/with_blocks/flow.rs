@@ -6,9 +6,9 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::access::{Access, Place, Runs, accesses};
-use super::bytecode::Instruction;
-use super::code::Code;
 use super::idioms::{loop_is_never_empty, manager_never_suppresses};
+use crate::python::cpython::bytecode::Instruction;
+use crate::python::cpython::code::Code;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Edge {

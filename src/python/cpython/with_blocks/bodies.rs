@@ -10,10 +10,10 @@ use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
 use super::access::Place;
-use super::bytecode::Bytecode;
 use super::carried::Analysis;
-use super::code::Code;
 use super::helpers::Helpers;
+use crate::python::cpython::bytecode::Bytecode;
+use crate::python::cpython::code::Code;
 
 pub(crate) struct Local {
     pub(crate) place: Place,

@@ -5,8 +5,8 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
 
-use super::bytecode::Instruction;
-use super::code::Code;
+use crate::python::cpython::bytecode::Instruction;
+use crate::python::cpython::code::Code;
 
 /// From torch, the standard library, this package and Accelerate, by the last part of the name.
 const NEVER_SUPPRESS: &[&str] = &[

@@ -7,8 +7,8 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashSet;
 
-use super::code::Code;
 use super::flow::{Edge, Flow};
+use crate::python::cpython::code::Code;
 
 pub(super) struct Loop {
     pub(super) head: usize,

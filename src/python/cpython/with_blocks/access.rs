@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::bytecode::Instruction;
-use super::code::Code;
+use crate::python::cpython::bytecode::Instruction;
+use crate::python::cpython::code::Code;
 
 /// Where a variable lives.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -16,9 +16,9 @@ use pyo3::types::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::access::Runs;
-use super::code::Code;
-use super::gil::CollectorPaused;
-use super::object::{address, can_refer, each_referent, reference_count};
+use crate::python::cpython::code::Code;
+use crate::python::cpython::gil::CollectorPaused;
+use crate::python::cpython::object::{address, can_refer, each_referent, reference_count};
 
 /// How many objects repeated searches may visit: at first, and for each block that ends. A loop that
 /// stores a new function on each pass would otherwise cost a whole search each time.
