@@ -9,6 +9,7 @@ pub(crate) type Notify = unsafe extern "C" fn(text: *const c_char);
 
 shim! {
     fn ta_observe(tensor: Native<'_>, notify: Notify, text: *const c_char) -> *const c_char;
+    fn ta_notify_if_marked(tensor: Native<'_>) -> bool;
 }
 
 /// Marks the tensor for the rest of its life. `notify` is given a copy of `text`.
@@ -19,4 +20,10 @@ pub(crate) fn observe(
 ) -> Result<(), super::Thrown> {
     // SAFETY: the tensor is alive, and the shim copies the text.
     unsafe { super::message::checked(ta_observe(tensor, notify, text.as_ptr())) }
+}
+
+/// Says whether any tensor is still marked. If none is, operators are no longer observed.
+pub(crate) fn notify_if_marked(tensor: Native<'_>) -> bool {
+    // SAFETY: the tensor is alive.
+    unsafe { ta_notify_if_marked(tensor) }
 }

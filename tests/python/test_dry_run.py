@@ -45,6 +45,15 @@ def test_a_use_warns_and_gives_the_result_of_a_plain_run(use):
     assert any(warning.category is ArenaWarning for warning in caught)
 
 
+@pytest.mark.parametrize("code", ["x.shape", "len(x)", "x.grad", "x.numel()"])
+@isolated
+def test_a_use_that_runs_no_operator_warns_too(code):
+    with arena(dry_run=True):
+        x = torch.ones(3)
+    with pytest.warns(ArenaWarning, match="would have been released"):
+        assert eval(code) == eval(code, {"x": torch.ones(3)})
+
+
 def test_an_alias_that_a_real_run_would_spare_is_silent():
     with arena(dry_run=True):
         x = torch.ones(3)

@@ -18,8 +18,8 @@ use super::slots::class_tree;
 pub(crate) trait OnReturn {
     /// Whether [`Self::returned`] has anything to do. It is asked after every call.
     fn is_waiting(py: Python<'_>) -> bool;
-    /// A call on the object at `address` has ended. The call's exception, if any, is set aside.
-    fn returned(py: Python<'_>, address: usize);
+    /// A call on the object has ended. The call's exception, if any, is set aside.
+    fn returned(object: &Bound<'_, PyAny>);
 }
 
 /// Any of the wrapped functions. All take `self` and at most three more words, and return at most
@@ -184,12 +184,14 @@ unsafe extern "C-unwind" fn call<H: OnReturn>(
         }
     }
     if H::is_waiting(py) {
-        report_return::<H>(object);
+        // SAFETY: our caller keeps the object alive.
+        unsafe { report_return::<H>(object) };
     }
     result
 }
 
 #[cold]
-fn report_return<H: OnReturn>(object: usize) {
-    after_call(|py| H::returned(py, object));
+unsafe fn report_return<H: OnReturn>(object: usize) {
+    // SAFETY: the caller passes a live object.
+    after_call(|py| H::returned(&*unsafe { Borrowed::from_ptr(py, object as *mut ffi::PyObject) }));
 }

@@ -1,18 +1,33 @@
 //! Warns where a tensor is used that a real run would have released.
 
 use std::ffi::{CStr, CString, c_char};
-use std::panic::catch_unwind;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 
 use crate::python::cpython;
 use crate::python::host::{self, ArenaError, callbacks};
-use crate::sys::observer::observe;
+use crate::sys::observer::{notify_if_marked, observe};
+
+static MAY_HAVE_MARKS: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn warn_on_use(tensor: &Bound<'_, PyAny>, text: &str) -> PyResult<()> {
     let Some(tensor) = host::native(tensor) else { return Ok(()) };
     let text = CString::new(text.replace('\0', ""))?;
+    MAY_HAVE_MARKS.store(true, Relaxed);
     observe(tensor, warn, &text).map_err(|thrown| ArenaError::new_err(thrown.0))
+}
+
+#[inline]
+pub(super) fn may_have_marks() -> bool {
+    MAY_HAVE_MARKS.load(Relaxed)
+}
+
+/// For methods and properties, since those such as `.shape` run no operator.
+pub(super) fn warn_if_marked(tensor: &Bound<'_, PyAny>) {
+    if let Some(tensor) = host::native(tensor).filter(|_| may_have_marks()) {
+        MAY_HAVE_MARKS.store(notify_if_marked(tensor), Relaxed);
+    }
 }
 
 unsafe extern "C" fn warn(text: *const c_char) {
@@ -25,5 +40,5 @@ unsafe extern "C" fn warn(text: *const c_char) {
             error.write_unraisable(py, None);
         }
     };
-    drop(catch_unwind(|| Python::try_attach(warn)));
+    cpython::from_hook(warn);
 }

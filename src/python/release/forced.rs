@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::dry_run;
 use super::in_use::{is_in_use, start_counting};
 use super::record::Reason;
 use super::tombstone::PendingRelease;
@@ -21,23 +22,31 @@ unsafe impl AnyThreadWithGil for Pending {}
 static PENDING: Gil<Pending> =
     Gil::new(Pending { releases: FxHashMap::with_hasher(FxBuildHasher), trim_is_owed: false });
 
-/// The last call out finishes the release.
-impl OnReturn for Pending {
+struct AfterCall;
+
+impl OnReturn for AfterCall {
     #[inline]
     fn is_waiting(py: Python<'_>) -> bool {
-        !PENDING.read(py).releases.is_empty()
+        has_pending(py) || dry_run::may_have_marks()
     }
 
-    fn returned(py: Python<'_>, address: usize) {
-        if let Err(error) = finish(py, &[address]) {
-            error.write_unraisable(py, None);
+    /// The last call out finishes a release.
+    fn returned(tensor: &Bound<'_, PyAny>) {
+        dry_run::warn_if_marked(tensor);
+        if let Err(error) = finish(tensor.py(), &[address(tensor)]) {
+            error.write_unraisable(tensor.py(), None);
         }
     }
 }
 
+#[inline]
+fn has_pending(py: Python<'_>) -> bool {
+    !PENDING.read(py).releases.is_empty()
+}
+
 /// The sooner this runs, the fewer calls are under way that were not counted.
 pub(crate) fn count_calls(py: Python<'_>) -> PyResult<()> {
-    start_counting::<Pending>(py)
+    start_counting::<AfterCall>(py)
 }
 
 /// Whether a NumPy array may point into the storage and rely on this very object to keep it.
@@ -64,7 +73,7 @@ pub(crate) fn force(py: Python<'_>, tensors: &[Bound<'_, PyAny>], reason: &Reaso
 /// For releases that wait on a call which was not counted, and so will not finish them.
 #[inline]
 pub(crate) fn finish_pending(py: Python<'_>) -> PyResult<()> {
-    if !Pending::is_waiting(py) {
+    if !has_pending(py) {
         return Ok(());
     }
     let addresses: Vec<_> = PENDING.read(py).releases.keys().copied().collect();
@@ -73,7 +82,7 @@ pub(crate) fn finish_pending(py: Python<'_>) -> PyResult<()> {
 
 /// Hands free pages back now, and again when what is pending has gone.
 pub(crate) fn trim(py: Python<'_>) {
-    let is_waiting = Pending::is_waiting(py);
+    let is_waiting = has_pending(py);
     PENDING.write(py).trim_is_owed = is_waiting;
     crate::pool::trim();
 }

@@ -28,20 +28,41 @@ struct Mark final : c10::BackendMeta {
   std::string text;
 };
 
-void report_if_marked(const c10::IValue& value) {
-  if (value.isList()) std::ranges::for_each(value.toListRef(), report_if_marked);
-  if (!value.isTensor()) return;
+void notify_if_marked(const at::Tensor& tensor) {
   // Owned, because `notify` runs Python code, which may replace the tensor's data.
-  const auto meta = value.toTensor().unsafeGetTensorImpl()->get_backend_meta_intrusive_ptr();
+  const auto meta = tensor.unsafeGetTensorImpl()->get_backend_meta_intrusive_ptr();
   if (const auto* mark = dynamic_cast<const Mark*>(meta.get())) mark->notify(mark->text.c_str());
 }
 
-std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
-  // A backward pass holds locks under which the GIL must not be taken.
-  if (Mark::alive > 0 && torch::autograd::get_current_graph_task_id() < 0) {
-    std::ranges::for_each(call.inputs(), report_if_marked);
+void visit_argument(const c10::IValue& value) {
+  if (value.isList()) std::ranges::for_each(value.toListRef(), visit_argument);
+  if (value.isTensor()) notify_if_marked(value.toTensor());
+}
+
+thread_local size_t operators_running;
+
+std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call) {
+  // Notifying takes the GIL. An outer operator or a backward pass may hold a lock that forbids it.
+  if (operators_running++ == 0 && torch::autograd::get_current_graph_task_id() < 0) {
+    std::ranges::for_each(call.inputs(), visit_argument);
   }
   return nullptr;
+}
+
+void after_operator(const at::RecordFunction&, at::ObserverContext*) {
+  if (operators_running > 0) --operators_running;
+}
+
+// Observing slows every operator down, so it is on only while there are marks. The GIL guards it.
+void set_observing(bool is_wanted) {
+  static std::optional<at::CallbackHandle> handle;
+  if (is_wanted && !handle) {
+    handle = at::addGlobalCallback(at::RecordFunctionCallback(before_operator, after_operator)
+                                       .needsInputs(true)
+                                       .scopes({at::RecordScope::FUNCTION}));
+  } else if (!is_wanted && handle) {
+    at::removeCallback(*std::exchange(handle, std::nullopt));
+  }
 }
 
 }  // namespace
@@ -49,11 +70,18 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
 // Leaves alone a tensor that is marked already, or whose backend keeps data of its own there.
 TA_API const char* ta_observe(const at::Tensor* tensor, Notify notify, const char* text) noexcept {
   return guarded([&] {
-    [[maybe_unused]] static const auto handle = at::addGlobalCallback(
-        at::RecordFunctionCallback(observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+    set_observing(true);
     c10::TensorImpl* impl = tensor->unsafeGetTensorImpl();
     if (!impl->get_backend_meta()) impl->set_backend_meta(c10::make_intrusive<Mark>(notify, text));
   });
+}
+
+TA_API bool ta_notify_if_marked(const at::Tensor* tensor) noexcept {
+  guarded([&] {
+    notify_if_marked(*tensor);
+    set_observing(Mark::alive > 0);
+  });
+  return Mark::alive > 0;
 }
 
 }  // namespace torcharena
