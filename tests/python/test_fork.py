@@ -51,8 +51,6 @@ def test_a_fork_may_race_with_the_first_arena():
         assert succeeds_in_a_child(use_an_arena)
 
     torch.set_num_threads(1)
-    # torch sets an operator up at its first call, and a fork just then hangs without arenas too.
-    torch.empty(1)
     # Each trial needs a process in which nothing has been set up yet.
     assert all(succeeds_in_a_child(race, seconds=60) for _ in range(20))
 

@@ -64,7 +64,7 @@ def test_a_torchscript_module_gives_up_its_weights_and_raises(kind, end):
     end(model)
     assert before >= 2 * MIB and block.stats.live_bytes < MIB // 8
     assert all(map(is_released, parameters)) and repr(model)
-    with pytest.raises(ReleasedError, match="released +.*test_native_modules"):
+    with pytest.raises(ReleasedError, match=r"released +.*test_native_modules"):
         model(torch.ones(1, 512))
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 
 import forked
+import test_beside_backward
 import test_block_end
 import test_concurrency
+import test_forced_release
 import test_free_graphs
 import test_handles
 import test_limits
@@ -18,11 +20,12 @@ import test_wrappers
 
 MODULES = [test_block_end, test_concurrency, test_free_graphs, test_handles]
 MODULES += [test_limits, test_released, test_reports, test_wrappers]
+MODULES += [test_beside_backward, test_forced_release]
 # Making an optimizer imports Dynamo, which takes many minutes here.
-TOO_SLOW = ("optim", "trained(", "testing._internal", "@given")
+TOO_SLOW = ("optim", "trained(", "testing._internal", "@given", "checkpoint(")
 # Valgrind changes what is resident, delays signals, and reports other threads' memory as lost
 # when the child of a fork exits.
-DISTURBED = ("resident(", "setitimer", "os.fork")
+DISTURBED = ("resident(", "setitimer", "os.fork", "os.setuid", "greenlet")
 
 
 def tests(having="", lacking=()):

@@ -79,3 +79,6 @@ def connect() -> None:
         )
     )
     atexit.register(native.shut_down)
+    # Torch sets its own allocation path up at the first use, and a fork just then hangs the child.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        torch.empty(1, device="cpu")
