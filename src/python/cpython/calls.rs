@@ -11,6 +11,7 @@ use pyo3::exceptions::PyImportError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
+use rustc_hash::FxHashMap;
 
 use super::gil::{AnyThreadWithGil, Gil, after_call};
 use super::slots::class_tree;
@@ -80,11 +81,16 @@ pub(crate) fn count_calls<H: OnReturn>(
             "{class} has more methods than can be counted"
         )));
     }
-    let mut calls = CALLS.write(py);
-    for (index, (place, mutates)) in places.into_iter().enumerate() {
-        calls.mutates.push(mutates);
+    let (mut calls, mut indices) = (CALLS.write(py), FxHashMap::default());
+    calls.mutates = vec![false; places.len()];
+    for (place, mutates) in places {
+        // Names that share a function share its wrapper: Python compares them to fill slots.
+        let next = indices.len();
+        // SAFETY: the GIL is held, and each place holds a function.
+        let index = *indices.entry(unsafe { *place }).or_insert(next);
+        calls.mutates[index] |= mutates;
         let wrapper = wrappers[index / SIDE][index % SIDE] as usize;
-        // SAFETY: the GIL is held, each place holds a function, and its wrapper calls that.
+        // SAFETY: as above, and the wrapper calls the function that it replaces.
         unsafe {
             let original = place.replace(wrapper);
             ORIGINALS[index].store(original, Relaxed);

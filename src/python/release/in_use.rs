@@ -30,12 +30,19 @@ pub(super) fn start_counting<H: OnReturn>(py: Python<'_>) -> PyResult<()> {
         return Ok(());
     }
     EARLY_CALLS.write(py).0 = Some(FxHashMap::default());
-    let is_in_place =
-        |name: &str| name.ends_with('_') && !name.ends_with("__") || name == "__setitem__";
     cpython::count_calls::<H>(host(py).tensor_base.bind(py), is_in_place)?;
     let early = find_early_calls(py)?;
     EARLY_CALLS.write(py).0 = Some(early);
     Ok(())
+}
+
+/// `add_`, `__iadd__` and `__setitem__`, but not `__add__` or `__int__`.
+fn is_in_place(method: &str) -> bool {
+    match method.strip_prefix("__") {
+        Some("int__" | "index__" | "invert__") => false,
+        Some(operator) => operator.starts_with('i') || operator == "setitem__",
+        None => method.ends_with('_'),
+    }
 }
 
 /// The answer holds until the GIL is next released.
