@@ -29,6 +29,7 @@ __all__ = [
     "PinnedBy",
     "Purpose",
     "ReleaseRecord",
+    "after_fork_in_child",
     "birth_count",
     "connect",
     "construct_natively",
@@ -45,6 +46,7 @@ __all__ = [
     "tensors_in",
     "trim",
     "user_line",
+    "warn_on_use",
 ]
 
 _T = TypeVar("_T")
@@ -228,6 +230,7 @@ class Handle:
 def load_adapter(path: str, major: int, minor: int) -> None: ...
 def connect(host: _Host) -> None: ...
 def construct_natively(subclass: type[Arena]) -> None: ...
+def after_fork_in_child() -> None: ...
 def shut_down() -> None: ...
 def has_hooks() -> bool: ...
 def keep(obj: object) -> None: ...

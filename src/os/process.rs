@@ -57,3 +57,11 @@ pub(crate) fn spawn_background(name: &'static CStr, work: fn()) -> bool {
         has_started
     }
 }
+
+/// Tells the calling thread from the others that are alive, in one instruction.
+#[cfg(extension)]
+#[inline]
+pub(crate) fn thread_id() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}

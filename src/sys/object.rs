@@ -12,7 +12,7 @@ pub(crate) type Raise = unsafe extern "C" fn(subject: *const c_void);
 
 shim! {
     fn ta_to_python(tensor: Native<'_>) -> *mut PyObject;
-    fn ta_entomb(object: *mut PyObject, successor: *mut PyObject, raise: Raise, pin_storage: bool) -> *const c_char;
+    fn ta_entomb(object: *mut PyObject, successor: *mut PyObject, raise: Raise, pin_storage: bool, is_forced: bool,) -> *const c_char;
 }
 
 pub(crate) fn to_python<'py>(py: Python<'py>, tensor: Native<'_>) -> PyResult<Bound<'py, PyAny>> {
@@ -28,6 +28,7 @@ pub(crate) unsafe fn native_of<'a>(object: *mut PyObject) -> Native<'a> {
 }
 
 /// Moves the native tensor from `object` to `successor`, and leaves one that calls `raise` when used.
+/// `is_forced` says that references to `object` may exist which the caller has not counted.
 ///
 /// # Safety
 /// The GIL must be held. `object` must be a `torch.Tensor` that no native call is using, and
@@ -37,7 +38,8 @@ pub(crate) unsafe fn entomb(
     successor: *mut PyObject,
     raise: Raise,
     pin_storage: bool,
+    is_forced: bool,
 ) -> Result<(), super::Thrown> {
     // SAFETY: promised by the caller.
-    unsafe { super::message::checked(ta_entomb(object, successor, raise, pin_storage)) }
+    unsafe { super::message::checked(ta_entomb(object, successor, raise, pin_storage, is_forced)) }
 }

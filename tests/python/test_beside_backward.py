@@ -163,3 +163,18 @@ def test_a_loss_that_is_handed_to_another_thread_gives_a_whole_gradient_or_raise
             losses.put(forward(), timeout=30)
     losses.put(None), thread.join()
     assert len(seen) == 1
+
+
+@isolated
+def test_a_graph_that_another_thread_is_detaching_is_not_read():
+    def while_it_dies():
+        inside.set(), go.wait()
+
+    inside, go, model, stored = threading.Event(), threading.Event(), nn.Module(), []
+    model.last = WhenFreed.apply(torch.ones(1, requires_grad=True), while_it_dies).sin().cos()
+    thread = threading.Thread(target=torch.detach_, args=(model.last,))
+    thread.start(), inside.wait()
+    with arena(release="all"):
+        stored.append(torch.ones(1))
+    go.set(), thread.join()
+    assert is_released(stored[0]) and model.last.grad_fn is None

@@ -92,6 +92,20 @@ def test_a_name_that_the_next_pass_reads_outside_the_block_is_carried(run, loop)
 
 
 @scopes
+@pytest.mark.parametrize("stored", ["(h + k for k in items)", "iter(h + k for k in items)"])
+def test_a_name_that_a_stored_generator_reads_is_carried(run, stored):
+    names = run(f"""
+        items, later = [1, 2], None
+        for step in range(2):
+            seen = next(later) if step else None
+            with arena():
+                h, summed = torch.ones(()), torch.ones(())
+                later, total = {stored}, sum(summed + k for k in items).item()
+    """)
+    assert names["seen"] == 2 and is_released(names["summed"])
+
+
+@scopes
 def test_a_training_loop_releases_its_locals(run):
     names = run("""
         model, loader = torch.nn.Linear(2, 1), [torch.ones(3, 2)] * 2

@@ -1,15 +1,18 @@
 """A forced release knows which calls are using a tensor, and waits for those alone."""
 
+import contextlib
 import functools
 import operator
 import os
 import threading
+import time
+import warnings
 
 import pytest
 import torch
 
 from support import MIB, isolated, mebibytes, program, succeeds
-from torcharena import arena, is_released, release, stats
+from torcharena import ReleasedError, arena, is_released, release, stats
 
 CALLS = {
     "direct": lambda x, callback: x.apply_(callback),
@@ -122,6 +125,47 @@ def test_a_thread_that_computes_on_other_tensors_holds_up_nothing():
                 release(mebibytes(1))
     finally:
         done.append(True), thread.join()
+
+
+@isolated
+def test_a_release_may_meet_another_thread_that_is_dropping_a_graph():
+    def build_and_drop():
+        while not done:
+            with contextlib.suppress(ReleasedError):
+                torch.cat(current[0])
+
+    def leaves():
+        return [torch.ones(1, requires_grad=True) for _ in range(30)]
+
+    torch.set_num_threads(1)
+    current, done, thread = [leaves()], [], threading.Thread(target=build_and_drop)
+    thread.start()
+    for _ in range(1500):
+        old, new = current[0], leaves()
+        time.sleep(1e-5)
+        release(old)
+        current[0] = new
+    done.append(True), thread.join()
+    assert all(map(is_released, old))
+
+
+@isolated
+def test_a_forked_child_waits_for_no_call_of_a_thread_that_it_lacks():
+    class Index:
+        def __index__(self):
+            inside.set(), go.wait()
+            return 0
+
+    inside, go, x = threading.Event(), threading.Event(), pooled(1000)
+    thread = threading.Thread(target=lambda: x[Index() :].numel())
+    thread.start(), inside.wait()
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if child == 0:
+        release(x)
+        os._exit(stats().live_bytes != 0)
+    go.set(), thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("setting", ["on", "off"])

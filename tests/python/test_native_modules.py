@@ -47,6 +47,7 @@ def quantized(module):
 MAKERS = {
     "scripted": lambda: torch.jit.script(Scaled()),
     "traced": lambda: torch.jit.trace(nn.Sequential(nn.Linear(512, 2048)), torch.ones(1, 512)),
+    "in a scripted Sequential": lambda: torch.jit.script(nn.Sequential(Scaled())),
     "loaded": lambda: reloaded(torch.jit.script(Scaled())),
     "frozen and loaded": lambda: reloaded(frozen()),
     "inside a plain module": lambda: nn.Sequential(torch.jit.script(Scaled())),

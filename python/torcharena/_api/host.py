@@ -79,6 +79,7 @@ def connect() -> None:
         )
     )
     atexit.register(native.shut_down)
+    os.register_at_fork(after_in_child=native.after_fork_in_child)
     # Torch sets its own allocation path up at the first use, and a fork just then hangs the child.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         torch.empty(1, device="cpu")

@@ -4,6 +4,7 @@ Such a module lets go of its native object, and changes nothing inside it. So a 
 on another thread finishes, and the weights go when it does.
 """
 
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -85,11 +86,10 @@ def _turn_into_plain_module(module: Any, text: str) -> None:
     for name in ("_parameters", "_buffers", "_modules"):
         plain[name] = dict(attributes[name].items())
     plain.update(_text=text, _methods=frozenset(module._c._method_names()))
+    # The methods that scripting copied are bound to the original module, and would keep it alive.
+    holds_weights = torch.ScriptObject | torch.ScriptMethod | MethodType
     for name, value in attributes.items():
-        if (
-            not isinstance(value, torch.ScriptObject | torch.ScriptMethod)
-            and name != "_concrete_type"
-        ):
+        if not isinstance(value, holds_weights) and name != "_concrete_type":
             plain.setdefault(name, value)
     object.__setattr__(module, "__class__", ReleasedScriptModule)
     object.__setattr__(module, "__dict__", plain)

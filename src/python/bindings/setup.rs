@@ -1,4 +1,4 @@
-//! The functions that the package calls as it is imported, and at exit.
+//! The functions that the package calls as it is imported, after a fork, and at exit.
 
 use std::path::PathBuf;
 
@@ -20,6 +20,7 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(load_adapter, module)?)?;
     module.add_function(wrap_pyfunction!(connect, module)?)?;
     module.add_function(wrap_pyfunction!(construct_natively, module)?)?;
+    module.add_function(wrap_pyfunction!(after_fork_in_child, module)?)?;
     module.add_function(wrap_pyfunction!(shut_down, module)?)?;
     module.add_function(wrap_pyfunction!(has_hooks, module)?)
 }
@@ -49,6 +50,12 @@ fn construct_natively(subclass: &Bound<'_, PyType>) -> PyResult<()> {
         true => Ok(()),
         false => Err(wrong_type("subclass", "a subclass of Arena", subclass)),
     }
+}
+
+#[pyfunction]
+fn after_fork_in_child(py: Python<'_>) {
+    cpython::forget_other_threads_calls(py);
+    backward::adopt_other_threads_edits(py);
 }
 
 #[pyfunction]

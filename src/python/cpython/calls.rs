@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::gil::{AnyThreadWithGil, Gil, after_call};
 use super::slots::class_tree;
+use crate::os::process;
 
 pub(crate) trait OnReturn {
     /// Whether [`Self::returned`] has anything to do. It is asked after every call.
@@ -33,10 +34,18 @@ const SIDE: usize = 32;
 
 static ORIGINALS: [AtomicUsize; SIDE * SIDE] = [const { AtomicUsize::new(0) }; SIDE * SIDE];
 
+#[derive(Clone, Copy, PartialEq)]
+struct Call {
+    object: usize,
+    /// Of the function.
+    index: usize,
+    thread: usize,
+}
+
 struct Calls {
-    /// The object and the function's index, for all threads. Greenlets and threads that end inside
-    /// a call rule out a list that runs through the stacks.
-    running: Vec<(usize, usize)>,
+    /// For all threads. Greenlets, and threads that end inside a call, rule out a list that runs
+    /// through the stacks.
+    running: Vec<Call>,
     /// By index: whether the function changes its object.
     mutates: Vec<bool>,
 }
@@ -48,13 +57,20 @@ static CALLS: Gil<Calls> = Gil::new(Calls { running: Vec::new(), mutates: Vec::n
 
 /// Whether some thread, this one included, is inside a call on the object at `address`.
 pub(crate) fn is_in_call(py: Python<'_>, address: usize) -> bool {
-    CALLS.read(py).running.iter().any(|call| call.0 == address)
+    CALLS.read(py).running.iter().any(|call| call.object == address)
 }
 
 /// As [`is_in_call`], for setters and the methods that `count_calls` was told change their object.
 pub(crate) fn is_being_changed(py: Python<'_>, address: usize) -> bool {
     let calls = CALLS.read(py);
-    calls.running.iter().any(|&(object, index)| object == address && calls.mutates[index])
+    calls.running.iter().any(|call| call.object == address && calls.mutates[call.index])
+}
+
+/// After `fork`, the other threads' calls will never return. An object that one was changing may be
+/// half changed, so it stays in use.
+pub(crate) fn forget_other_threads_calls(py: Python<'_>) {
+    let Calls { running, mutates } = &mut *CALLS.write(py);
+    running.retain(|call| call.thread == process::thread_id() || mutates[call.index]);
 }
 
 /// Starts counting, for `class`, which is written in C, and its subclasses. Call it once.
@@ -176,7 +192,8 @@ unsafe extern "C-unwind" fn call<H: OnReturn>(
 ) -> usize {
     // SAFETY: Python holds the GIL as it calls a method, and again as that returns.
     let py = unsafe { Python::assume_attached() };
-    CALLS.write(py).running.push((object, index));
+    let this = Call { object, index, thread: process::thread_id() };
+    CALLS.write(py).running.push(this);
     // SAFETY: `count_calls` stored the function before it installed the wrapper.
     let result = unsafe {
         mem::transmute::<usize, Function>(ORIGINALS[index % ORIGINALS.len()].load(Relaxed))(
@@ -185,7 +202,7 @@ unsafe extern "C-unwind" fn call<H: OnReturn>(
     };
     {
         let running = &mut CALLS.write(py).running;
-        if let Some(position) = running.iter().rposition(|&call| call == (object, index)) {
+        if let Some(position) = running.iter().rposition(|&call| call == this) {
             running.swap_remove(position);
         }
     }

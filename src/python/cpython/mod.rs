@@ -16,7 +16,9 @@ mod slots;
 mod stacks;
 mod with_blocks;
 
-pub(crate) use calls::{OnReturn, count_calls, is_being_changed, is_in_call};
+pub(crate) use calls::{
+    OnReturn, count_calls, forget_other_threads_calls, is_being_changed, is_in_call,
+};
 pub(crate) use code::{Code, CodeFolders, Origin, Role, first_line, prepare};
 pub(crate) use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
 pub(crate) use gil::{

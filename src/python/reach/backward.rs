@@ -63,6 +63,12 @@ pub(crate) fn watch_passes(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
+/// After `fork`, the other threads' edits will never end, so waiting for one would be in vain.
+/// Their passes stay listed, since what they reach may be half freed.
+pub(crate) fn adopt_other_threads_edits(py: Python<'_>) {
+    RUNNING.write(py).edits.iter_mut().for_each(|edit| edit.thread = thread::current().id());
+}
+
 /// Whether a running pass may be changing the node with this id.
 pub(crate) fn is_running(py: Python<'_>, node: usize) -> bool {
     has_early_pass(py) || RUNNING.read(py).passes.iter().any(|pass| pass.reaches(node))
@@ -118,7 +124,8 @@ impl AroundMethod for Running {
             {
                 return Err(ArenaError::new_err(
                     "backward cannot start, because free_graphs=True is in the middle of freeing \
-                     this graph. Do not run backward, or wait for it, in a finalizer.",
+                     this graph. Do not run backward or wait for it in a finalizer, nor fork \
+                     while another thread ends such a block.",
                 ));
             }
             drop(pass);

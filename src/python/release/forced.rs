@@ -62,7 +62,7 @@ pub(crate) fn force(py: Python<'_>, tensors: &[Bound<'_, PyAny>], reason: &Reaso
     for tensor in tensors {
         let pin_storage = may_back_an_array(tensor);
         if let Some(mut release) = PendingRelease::begin(tensor, reason.clone())? {
-            release.pin_storage = pin_storage;
+            (release.pin_storage, release.is_forced) = (pin_storage, true);
             PENDING.write(py).releases.insert(address(tensor), release);
         }
     }

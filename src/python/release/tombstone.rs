@@ -20,6 +20,7 @@ pub(super) struct PendingRelease {
     contents: Contents,
     /// The tombstone is to keep the storage alive.
     pub(super) pin_storage: bool,
+    pub(super) is_forced: bool,
 }
 
 pub(crate) fn is_released(object: &Bound<'_, PyAny>) -> bool {
@@ -46,7 +47,12 @@ impl PendingRelease {
         // SAFETY: both classes derive from `torch.Tensor`, and `ReleasedTensor` adds no field.
         let Some(contents) = unsafe { Contents::take(object, released) }? else { return Ok(None) };
         record::remember(object, &tensor.facts(), reason);
-        Ok(Some(Self { object: object.clone().unbind(), contents, pin_storage: false }))
+        Ok(Some(Self {
+            object: object.clone().unbind(),
+            contents,
+            pin_storage: false,
+            is_forced: false,
+        }))
     }
 
     /// Returns the successor. No native call may be using the object, and the collector must be paused.
@@ -56,8 +62,14 @@ impl PendingRelease {
         // SAFETY: the contents are this tensor's, and `entomb` always initialises the successor.
         unsafe {
             self.contents.into_successor(&object, |successor| {
-                entomb(object.as_ptr(), successor.as_ptr(), raise_released, self.pin_storage)
-                    .map_err(|thrown| ArenaError::new_err(thrown.0))
+                entomb(
+                    object.as_ptr(),
+                    successor.as_ptr(),
+                    raise_released,
+                    self.pin_storage,
+                    self.is_forced,
+                )
+                .map_err(|thrown| ArenaError::new_err(thrown.0))
             })
         }
     }

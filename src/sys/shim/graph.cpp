@@ -105,7 +105,8 @@ TA_API Edge* ta_edge_as_it_stands(const at::Tensor* tensor) noexcept {
     const auto* meta = autograd::impl::get_autograd_meta(*tensor);
     if (!meta) return nullptr;
     const std::unique_lock lock(meta->mutex_, std::try_to_lock);
-    Node* node = lock ? meta->grad_fn_.get() : nullptr;
+    // `detach_` on another thread leaves the pointer in place while it frees the whole graph.
+    Node* node = lock && meta->grad_fn_.use_count() > 0 ? meta->grad_fn_.get() : nullptr;
     return node ? boxed(Edge(node->getptr(), meta->output_nr_)) : nullptr;
   });
 }

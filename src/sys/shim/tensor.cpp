@@ -88,7 +88,8 @@ struct Geometry {
 // Null for a tensor that is not plainly strided.
 TA_API Geometry* ta_geometry_of(const at::Tensor* tensor) noexcept {
   const c10::TensorImpl* impl = tensor->unsafeGetTensorImpl();
-  if (typeid(*impl) != typeid(c10::TensorImpl) || impl->is_python_dispatch()) return nullptr;
+  const bool is_plain = typeid(*impl) == typeid(c10::TensorImpl) || impl->is_quantized();
+  if (!is_plain || impl->is_python_dispatch()) return nullptr;
   Geometry* geometry = nullptr;
   guarded([&] {
     geometry = new Geometry{impl->sizes().vec(), impl->strides().vec(), impl->storage_offset()};

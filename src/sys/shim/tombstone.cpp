@@ -26,6 +26,8 @@ namespace {
 static_assert(sizeof(at::Tensor) == sizeof(void*), "Rust finds the tensor right after the header");
 static_assert(offsetof(THPVariable, cdata) == sizeof(PyObject));
 
+using WeakImpl = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
 struct Tombstone final : c10::TensorImpl {
   Tombstone(caffe2::TypeMeta dtype, Raise raise, c10::Storage pinned)
       : TensorImpl(c10::DispatchKeySet({c10::DispatchKey::CPU, kTombstoneKey}), dtype,
@@ -73,6 +75,9 @@ struct Tombstone final : c10::TensorImpl {
   void shallow_copy_from(const Impl&) override { fail(); }
   const char* tensorimpl_type_name() const override { return "a released tensor"; }
 
+  // Keeps the old TensorImpl readable, though not its storage or graph. See `ta_entomb`.
+  std::optional<WeakImpl> predecessor;
+
  private:
   Raise raise_;
   c10::Storage pinned_;
@@ -119,7 +124,7 @@ void register_refusal() {
 // Moves the tensor and its hooks from `object` to `successor`, which is freshly allocated, and leaves a
 // tombstone. The caller holds the GIL and a reference to each.
 TA_API const char* ta_entomb(THPVariable* object, THPVariable* successor, Raise raise,
-                                 bool pin_storage) noexcept {
+                             bool pin_storage, bool is_forced) noexcept {
   new (&successor->cdata) at::Tensor();
   return guarded([&] {
     register_refusal();
@@ -140,10 +145,17 @@ TA_API const char* ta_entomb(THPVariable* object, THPVariable* successor, Raise 
     // A TensorImpl with other users holds one reference to its Python object, and those users come
     // and go without the GIL. With this one it holds that reference throughout.
     const at::Tensor user = object->cdata;
+    // A user that has just gone may not yet have read which object to give its reference back to.
+    // So where nothing could meet the successor, the TensorImpl goes on naming `object`, and stays
+    // readable for as long as that lives.
+    const bool keeps_naming_object = is_forced && user.use_count() == 2 &&
+                                     user.weak_use_count() == 1 && !Py_TYPE(successor)->tp_finalize &&
+                                     typeid(*impl) == typeid(c10::TensorImpl);
+    if (keeps_naming_object) tombstone->predecessor.emplace(user.getIntrusivePtr());
     successor->cdata = std::exchange(object->cdata, at::Tensor(std::move(tombstone)));
     std::swap(successor->backward_hooks, object->backward_hooks);
     std::swap(successor->post_accumulate_grad_hooks, object->post_accumulate_grad_hooks);
-    if (impl->pyobj_slot()->load_pyobj() != (PyObject*)object) return;
+    if (keeps_naming_object || impl->pyobj_slot()->load_pyobj() != (PyObject*)object) return;
     impl->pyobj_slot()->store_pyobj((PyObject*)successor);
     Py_INCREF(successor);
     Py_DECREF(object);

@@ -67,7 +67,8 @@ impl<'py> Cuts<'py> {
 
     /// Returns the edge that the tensor had.
     fn cut(&mut self, tensor: Native) -> Option<Edge> {
-        tensor.facts().node().filter(|&node| !backward::is_running(self.py, node))?;
+        let _node = Edge::as_it_stands(tensor)
+            .filter(|it| !backward::is_running(self.py, it.facts().id))?;
         let old = Edge::for_gradient_of(tensor)?;
         let facts = old.facts();
         if facts.sequence < self.first_node || facts.is_freed {

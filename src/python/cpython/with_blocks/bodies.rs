@@ -127,7 +127,7 @@ impl WithBlocks {
             Place::Slot(slot) => Local { place, name: code.slot_name(slot), has_reader: false },
             Place::Name(index) => {
                 let name = code.name_text(index);
-                let has_reader = self.helpers(code).own_code_reads(&name, |at| block.contains(at));
+                let has_reader = self.helpers(code).own_code_reads(&name);
                 Local { place, name, has_reader }
             }
         };

@@ -13,9 +13,10 @@ use pyo3::prelude::*;
 use pyo3::types::{
     PyDict, PyFunction, PyModule, PyString, PyType, PyWeakrefMethods, PyWeakrefReference,
 };
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::access::Runs;
+use super::idioms::generator_is_consumed;
 use crate::python::cpython::code::Code;
 use crate::python::cpython::gil::CollectorPaused;
 use crate::python::cpython::object::{address, can_refer, each_referent, reference_count};
@@ -29,8 +30,6 @@ pub(super) struct Helpers {
     /// The addresses of the code objects nested in this one.
     own_code: FxHashSet<usize>,
     read_by_functions: FxHashSet<Rc<str>>,
-    /// With the position of each generator expression that reads the name.
-    read_by_generators: FxHashMap<Rc<str>, Vec<usize>>,
     search: RefCell<Search>,
     allowance: Cell<isize>,
 }
@@ -49,30 +48,27 @@ impl Helpers {
         let mut helpers = Self {
             own_code: FxHashSet::default(),
             read_by_functions: FxHashSet::default(),
-            read_by_generators: FxHashMap::default(),
             search: RefCell::default(),
             allowance: Cell::new(FIRST_ALLOWANCE),
         };
-        for instruction in &code.bytecode().0 {
+        let all = code.bytecode().0;
+        for (index, instruction) in all.iter().enumerate() {
             let Some(nested) = code.loaded_by(instruction) else { continue };
             nested.each_scope(|scope, runs, globals| {
                 helpers.own_code.insert(scope.address());
                 match runs {
                     Runs::AtOnce => {}
-                    Runs::WhenIterated => globals.into_iter().for_each(|name| {
-                        helpers.read_by_generators.entry(name).or_default().push(instruction.start);
-                    }),
-                    Runs::WhenCalled => helpers.read_by_functions.extend(globals),
+                    Runs::WhenIterated if generator_is_consumed(code, &all[..index]) => {}
+                    _ => helpers.read_by_functions.extend(globals),
                 }
             });
         }
         helpers
     }
 
-    /// Whether the code's own functions read the name, or a generator made outside the block does.
-    pub(super) fn own_code_reads(&self, name: &str, is_in_block: impl Fn(usize) -> bool) -> bool {
-        let generators = self.read_by_generators.get(name).into_iter().flatten();
-        self.read_by_functions.contains(name) || !generators.copied().all(is_in_block)
+    /// Whether the code's own functions read the name, or a generator that may be stored does.
+    pub(super) fn own_code_reads(&self, name: &str) -> bool {
+        self.read_by_functions.contains(name)
     }
 
     /// Whether a function from other code reads the name, as of the last [`Self::refresh`].

@@ -1,6 +1,7 @@
-//! Recognises the loops that cannot be empty, and the context managers that swallow no exception.
+//! Recognises loops that cannot be empty, context managers that swallow no exception, and
+//! generators that are used up at once.
 //!
-//! Whatever is not recognised may do either, which at worst keeps a tensor until its name is reused.
+//! Not recognising one at worst keeps a tensor until its name is reused.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
@@ -10,7 +11,6 @@ use crate::python::cpython::code::Code;
 
 /// From torch, the standard library, this package and Accelerate, by the last part of the name.
 const NEVER_SUPPRESS: &[&str] = &[
-    "Budget",
     "accumulate",
     "arena",
     "autocast",
@@ -32,6 +32,20 @@ const NEVER_SUPPRESS: &[&str] = &[
     "stream",
     "unscoped",
 ];
+
+/// `before` is the code that leads up to a generator expression.
+pub(super) fn generator_is_consumed(code: Code, before: &[Instruction]) -> bool {
+    const CONSUMERS: &[&str] =
+        &["all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"];
+    // The called function comes first, with a null before it or, from 3.13, after it.
+    let [.., first, second] = before else { return false };
+    let callee = match (first.name, second.name) {
+        ("PUSH_NULL", _) => second,
+        (_, "PUSH_NULL") => first,
+        _ => return false,
+    };
+    code.global_read_by(callee).is_some_and(|name| CONSUMERS.contains(&&*name))
+}
 
 /// `before` is the straight-line code that leads up to a `for` loop.
 pub(super) fn loop_is_never_empty(code: Code, before: &[Instruction]) -> bool {
