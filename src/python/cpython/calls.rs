@@ -55,6 +55,25 @@ unsafe impl AnyThreadWithGil for Calls {}
 
 static CALLS: Gil<Calls> = Gil::new(Calls { running: Vec::new(), mutates: Vec::new() });
 
+impl Calls {
+    #[inline(always)]
+    fn end(&mut self, call: Call) {
+        match self.running.pop() {
+            Some(last) if last != call => self.end_out_of_turn(call, last),
+            _ => {}
+        }
+    }
+
+    /// `last` has been taken off the list, and takes the place of `call`.
+    #[cold]
+    fn end_out_of_turn(&mut self, call: Call, last: Call) {
+        match self.running.iter_mut().rfind(|running| **running == call) {
+            Some(place) => *place = last,
+            None => self.running.push(last),
+        }
+    }
+}
+
 /// Whether some thread, this one included, is inside a call on the object at `address`.
 pub(crate) fn is_in_call(py: Python<'_>, address: usize) -> bool {
     CALLS.read(py).running.iter().any(|call| call.object == address)
@@ -200,12 +219,7 @@ unsafe extern "C-unwind" fn call<H: OnReturn>(
             object, a, b, c,
         )
     };
-    {
-        let running = &mut CALLS.write(py).running;
-        if let Some(position) = running.iter().rposition(|&call| call == this) {
-            running.swap_remove(position);
-        }
-    }
+    CALLS.write(py).end(this);
     if H::is_waiting(py) {
         // SAFETY: our caller keeps the object alive.
         unsafe { report_return::<H>(object) };

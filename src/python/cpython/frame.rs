@@ -42,7 +42,7 @@ impl<'call> ThisThread<'call> {
 
     /// Needs no GIL, since only its own thread changes a thread's frames and context.
     /// Gives `None` on a thread that Python does not know.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(work: impl FnOnce(ThisThread<'_>) -> R) -> Option<R> {
         // SAFETY: it reads a thread-specific key, and may be called without the GIL.
         let state = NonNull::new(unsafe { ffi::PyGILState_GetThisThreadState() })?;
@@ -213,7 +213,7 @@ pub(crate) fn is_under_frame_hook(_py: Python<'_>) -> bool {
 
 /// The innermost line that is the user's, or failing that a library's other than torch.
 /// `trusted_file` counts as the user's even if it is installed.
-#[inline]
+#[inline(always)]
 pub(crate) fn user_line(py: Python<'_>, trusted_file: Option<&str>) -> Line {
     let mut best: Option<(Frame, Code)> = None;
     for frame in ThisThread::attached(py).frames() {

@@ -159,7 +159,7 @@ unsafe extern "C" fn allocate<H: OnAllocation>(
 ///
 /// # Safety
 /// The GIL must be held.
-#[inline]
+#[inline(always)]
 unsafe fn announce_death<H: OnDeath>(object: *mut PyObject) -> bool {
     // SAFETY: promised by the caller.
     catch_unwind(|| H::dying(unsafe { Python::assume_attached() }, object as usize)).is_ok()

@@ -110,7 +110,7 @@ impl Births {
         Some((self.object(py, address)?, record))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, address: usize) -> Option<Record> {
         if self.records.is_empty() {
             return None;
@@ -175,7 +175,7 @@ impl Births {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, address: usize, arena: Rc<Arena>, mut record: Record) {
         self.serial += 1;
         (record.serial, record.position) = (self.serial, list(&arena, address));

@@ -43,6 +43,16 @@ static WHOLE_PROGRAM: AtomicPtr<Rc<Arena>> = AtomicPtr::new(ptr::null_mut());
 static EXITING: AtomicBool = AtomicBool::new(false);
 
 impl ThreadArenas {
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.stack.is_empty() && self.other_contexts.is_empty()
+    }
+
+    #[inline(always)]
+    fn innermost(&mut self, thread: ThisThread) -> Option<&Rc<Arena>> {
+        self.stack_for(thread.context_id()).innermost(thread)
+    }
+
     #[inline]
     fn stack_for(&mut self, context: usize) -> &mut Stack {
         if self.context != context {
@@ -112,15 +122,17 @@ fn find<'a>(py: Option<Python<'_>>) -> Option<&'a Rc<Arena>> {
         return None;
     }
     // SAFETY: as in `with_arenas`.
-    let arenas = unsafe { ARENAS.get().as_mut() };
-    let is_idle = |it: &&mut ThreadArenas| it.stack.is_empty() && it.other_contexts.is_empty();
-    let own = arenas.filter(|it| !is_idle(it) && !EXITING.load(Relaxed)).and_then(|arenas| {
-        let look = |thread: ThisThread| { arenas }.stack_for(thread.context_id()).innermost(thread);
-        match py {
-            Some(py) => look(ThisThread::attached(py)),
-            None => ThisThread::with(look)?,
-        }
-    });
+    let own = match unsafe { ARENAS.get().as_mut() } {
+        Some(arenas) if !arenas.is_empty() && !EXITING.load(Relaxed) => match py {
+            Some(py) => arenas.innermost(ThisThread::attached(py)),
+            None => ThisThread::with(
+                #[inline(always)]
+                |thread| { arenas }.innermost(thread),
+            )
+            .flatten(),
+        },
+        _ => None,
+    };
     own.or_else(whole_program).filter(|arena| arena.options.purpose != Purpose::Unscoped)
 }
 

@@ -79,7 +79,7 @@ impl Stack {
         lists.flatten().map(|entry| &entry.1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn innermost(&mut self, thread: ThisThread) -> Option<&Rc<Arena>> {
         let is_simple = self.floating.is_empty() && self.resumable.is_empty();
         if is_simple && self.running.last().is_none_or(|entry| entry.1.is_open()) {
@@ -89,6 +89,7 @@ impl Stack {
     }
 
     /// A resumed generator's arena is inside its consumer's, even though it was entered earlier.
+    #[inline(never)]
     fn innermost_by_frames(&mut self, thread: ThisThread) -> Option<&Rc<Arena>> {
         for list in [&mut self.running, &mut self.floating] {
             self.closed.extend(std::iter::from_fn(|| list.pop_if(|entry| !entry.1.is_open())));
