@@ -29,6 +29,8 @@ USES = {
     "list": lambda x: torch.stack([torch.ones(3), x]),
     "thread": lambda x: on_a_thread(lambda: x + 1),
 }
+if not hasattr(torch.jit, "trace"):
+    del USES["trace"]
 
 
 @pytest.mark.parametrize("use", USES)

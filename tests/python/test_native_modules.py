@@ -13,6 +13,10 @@ from torcharena import ArenaWarning, ReleasedError, arena, is_released, own, rel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
+
 
 class Scaled(nn.Module):
     def __init__(self):
@@ -54,6 +58,7 @@ MAKERS = {
 }
 
 
+@needs_torchscript
 @pytest.mark.parametrize("end", [release, lambda model: own(model).close()])
 @pytest.mark.parametrize("kind", MAKERS)
 def test_a_torchscript_module_gives_up_its_weights_and_raises(kind, end):
@@ -69,6 +74,7 @@ def test_a_torchscript_module_gives_up_its_weights_and_raises(kind, end):
         model(torch.ones(1, 512))
 
 
+@needs_torchscript
 def test_an_exported_method_raises_too():
     with own(torch.jit.script(Scaled())) as model:
         assert model.encode(torch.ones(512)).shape == (512,)
@@ -93,7 +99,9 @@ def test_a_quantized_module_lets_go_of_its_packed_weights_and_raises(layer):
         model(x)
 
 
-@pytest.mark.parametrize("make", [torch.jit.script, quantized])
+@pytest.mark.parametrize(
+    "make", [pytest.param(lambda it: torch.jit.script(it), marks=needs_torchscript), quantized]
+)
 def test_what_another_handle_owns_lives_until_that_one_closes(make):
     shared = make(nn.Sequential(nn.Linear(8, 8)))
     expected = shared(torch.ones(1, 8))
@@ -104,6 +112,7 @@ def test_what_another_handle_owns_lives_until_that_one_closes(make):
         shared(torch.ones(1, 8))
 
 
+@needs_torchscript
 def test_closing_says_when_torch_itself_keeps_the_weights():
     with pytest.warns(ArenaWarning, match=r"2.0 MiB .* torch.jit.load"):
         own(frozen()).close()
@@ -114,6 +123,7 @@ def test_adopt_says_that_it_cannot():
         block.adopt(quantized(nn.Sequential(nn.Linear(2, 2))))
 
 
+@needs_torchscript
 @isolated
 def test_a_call_on_another_thread_is_right_or_raises():
     def serve():
