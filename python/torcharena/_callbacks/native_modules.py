@@ -87,7 +87,7 @@ def _turn_into_plain_module(module: Any, text: str) -> None:
         plain[name] = dict(attributes[name].items())
     plain.update(_text=text, _methods=frozenset(module._c._method_names()))
     # The methods that scripting copied are bound to the original module, and would keep it alive.
-    holds_weights = torch.ScriptObject | torch.ScriptMethod | MethodType
+    holds_weights = (torch.ScriptObject, torch.ScriptMethod, MethodType)
     for name, value in attributes.items():
         if not isinstance(value, holds_weights) and name != "_concrete_type":
             plain.setdefault(name, value)
