@@ -177,6 +177,10 @@ impl Tree {
             while self.nodes[index].is_on_path() {
                 self.step_out();
             }
+            if self.nodes[index].children > 0 {
+                // Its ancestors may have been forgotten only after its children were opened.
+                self.skip_forgotten_ancestors(index);
+            }
             self.remove_if_unused(index);
         }
     }
