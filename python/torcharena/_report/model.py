@@ -1,9 +1,9 @@
 """What a report holds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 from .._lines import Line
 from .._loader.extension import native
@@ -118,6 +118,18 @@ class Suppressions:
         return any(pattern.search(text) for pattern in self._patterns for text in texts)
 
 
+class Profile(Protocol):
+    """Where the memory went: what each device's peak was made of, and its bytes over time."""
+
+    @property
+    def peak(self) -> Sequence[Any]: ...
+
+    def text_lines(self) -> Iterable[str]: ...
+
+    def json_fields(self) -> dict[str, Any]:
+        """Fields for the top level of the JSON. Lines, dataclasses and tuples are converted."""
+
+
 @dataclass(frozen=True)
 class Contents:
     """All that a report shows, in whichever form."""
@@ -128,6 +140,12 @@ class Contents:
     timeline: tuple[tuple[float, int], ...]
     arenas: tuple[ArenaRow, ...]
     rank: int | None
+    _profile: Profile | None = None
+
+    @property
+    def peak(self) -> Sequence[Any]:
+        """What was alive at each device's peak, largest first. Empty without a profile."""
+        return self._profile.peak if self._profile else ()
 
     @property
     def leaks(self) -> tuple[Group, ...]:

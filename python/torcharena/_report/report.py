@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any, Self
 
 from .._lines import Line, rank
 from .._loader.extension import native
 from . import page, text
-from .model import ArenaRow, Contents, Group, Suppressions
+from .model import ArenaRow, Contents, Group, Profile, Suppressions
 
 JSON_VERSION = 1
 
@@ -23,6 +23,7 @@ class Report(Contents):
         groups: Iterable[Group],
         suppressions: Suppressions | None = None,
         history: native.History | None = None,
+        profile: Profile | None = None,
     ) -> Self:
         ordered = sorted(groups, key=lambda group: -group.total_bytes)
         hidden = suppressions.hide if suppressions else lambda group: False
@@ -32,7 +33,7 @@ class Report(Contents):
             ArenaRow(**{field.name: getattr(totals, field.name) for field in fields(ArenaRow)})
             for totals in (history.arenas if history else ())
         )
-        return cls(title, shown, len(ordered) - len(shown), timeline, arenas, rank())
+        return cls(title, shown, len(ordered) - len(shown), timeline, arenas, rank(), profile)
 
     def __str__(self) -> str:
         return text.render(self)
@@ -57,6 +58,8 @@ class Report(Contents):
             "groups": [_plain({**vars(group), "remedy": group.remedy}) for group in self.groups],
             "arenas": [_plain(vars(row)) for row in self.arenas],
             "timeline": [{"seconds": time, "bytes": size} for time, size in self.timeline],
+            "peak": [],
+            **(_plain(self._profile.json_fields()) if self._profile else {}),
         }
         return json.dumps(document, indent=2)
 
@@ -65,6 +68,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Line):
         place = {"file": value.file, "line": value.number}
         return {**place, "function": value.function, "source": value.source}
+    if is_dataclass(value):
+        return _plain(vars(value))
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+    return [_plain(item) for item in value] if isinstance(value, tuple | list) else value

@@ -56,6 +56,8 @@ def _group(group: Group) -> Iterator[str]:
 
 def render(report: Contents) -> str:
     lines, leaks = [rank_prefix(report.rank) + report.title], report.leaks
+    if report._profile:
+        lines += ["", *report._profile.text_lines()]
     for group in leaks[:MOST_GROUPS]:
         lines += ["", *_group(group)]
     if rest := leaks[MOST_GROUPS:]:
