@@ -15,11 +15,13 @@ from ._loader import checks as _checks
 
 __all__ = [
     "ArenaError",
+    "ArenaStats",
     "ArenaWarning",
     "LeakError",
     "LeakWarning",
     "Owned",
     "OwnershipError",
+    "ProcessStats",
     "ReleasedError",
     "Resource",
     "WrongThreadError",
@@ -36,7 +38,9 @@ __all__ = [
 
 if _typing.TYPE_CHECKING or not _checks.is_command_line():
     from ._api import (
+        ArenaStats,
         Owned,
+        ProcessStats,
         Resource,
         arena,
         is_released,

@@ -1,16 +1,25 @@
 //! Handles on accounts: byte counts, peaks and limits, nested as scopes are.
 
-use std::mem::ManuallyDrop;
+#[cfg(extension)]
+use std::sync::Arc;
 
+use super::device::Device;
 use super::leftover::Pass;
-use super::refusal::{AccountId, OverLimit, Refusal};
-use super::tree::{Excess, UNLIMITED};
+use super::limits::Limits;
+#[cfg(extension)]
+use super::observer::Observer;
+use super::observer::Observers;
+use super::refusal::AccountId;
+use super::tree::{Index, Tree};
 
 /// Reads an account. Its figures stay exact, even after it closes, for as long as one of these lives.
 pub(crate) struct Account {
     id: AccountId,
     /// Whether it or an ancestor was opened with a limit.
     is_limited: bool,
+    /// The one in a [`Budget`] closes the account as it goes.
+    is_opener: bool,
+    pub(super) observers: Observers,
 }
 
 impl Account {
@@ -19,69 +28,110 @@ impl Account {
         self.id
     }
 
-    /// The bytes that are charged to it, or to an account inside it.
+    #[inline]
+    pub(crate) fn is_limited(&self) -> bool {
+        self.is_limited
+    }
+
+    /// As [`Self::live_on`] the CPU.
     #[inline]
     pub(crate) fn live(&self) -> usize {
-        self.id.lock_tree().live(self.id.index())
+        self.live_on(Device::CPU)
     }
 
-    /// The most that [`Self::live`] has been.
+    /// As [`Self::peak_on`] the CPU.
+    #[allow(dead_code)]
     pub(crate) fn peak(&self) -> usize {
-        self.id.lock_tree().peak(self.id.index())
+        self.peak_on(Device::CPU)
     }
 
-    /// Refuses early what a limit forbids. It reserves nothing: only a `Charge` does.
+    /// The bytes that are charged to it, or to an account inside it.
     #[inline]
-    pub(crate) fn admit(&self, requested: usize) -> Result<(), Refusal> {
-        if !self.is_limited {
-            return Ok(());
-        }
-        let admitted = self.id.lock_tree().admit(self.id.index(), requested);
-        admitted.map_err(|excess| self.refusal(excess, requested))
+    pub(crate) fn live_on(&self, device: Device) -> usize {
+        self.read(device, Tree::live)
     }
 
-    #[inline(always)]
-    pub(super) fn charge(&self, requested: usize) -> Result<(), Refusal> {
-        let charged = self.id.lock_tree().charge(self.id.index(), requested);
-        charged.map_err(|excess| self.refusal(excess, requested))
+    /// The most that [`Self::live_on`] has been.
+    pub(crate) fn peak_on(&self, device: Device) -> usize {
+        self.read(device, Tree::peak)
+    }
+
+    /// The CPU, then each GPU that has been asked for memory inside it.
+    #[cfg(extension)]
+    pub(crate) fn devices(&self) -> Vec<Device> {
+        let mut devices = vec![Device::CPU];
+        devices.extend(self.id.lock_forest().gpus_of(self.id.index()));
+        devices.sort_unstable();
+        devices
     }
 
     #[inline]
-    fn refusal(&self, excess: Excess, requested: usize) -> Refusal {
-        match excess {
-            Excess::Limit { index, limit, live } => {
-                let account = self.id.in_same_tree(index);
-                Refusal::OverLimit(OverLimit { requested, limit, live, account })
-            }
-            Excess::Overflow => Refusal::Exhausted { requested },
-        }
+    fn read(&self, device: Device, figure: impl FnOnce(&Tree, Index) -> usize) -> usize {
+        let mut forest = self.id.lock_forest();
+        forest.find(self.id.index(), device).map_or(0, |index| figure(forest.tree(device), index))
     }
 }
 
 impl Clone for Account {
     fn clone(&self) -> Self {
-        self.id.lock_tree().add_handle(self.id.index());
-        Self { ..*self }
+        self.id.lock_forest().cpu.add_handle(self.id.index());
+        Self { is_opener: false, observers: self.observers.clone(), ..*self }
     }
 }
 
 impl Drop for Account {
     #[inline]
     fn drop(&mut self) {
-        self.id.lock_tree().drop_handle(self.id.index());
+        let mut forest = self.id.lock_forest();
+        if self.is_opener {
+            forest.close(self.id.index());
+        }
+        forest.drop_handle(self.id.index());
     }
 }
 
-/// The right to charge an account and to close it, held by the scope or arena that opened it.
-pub(crate) struct Budget(ManuallyDrop<Account>);
+/// The right to close an account, held by the scope or arena that opened it.
+pub(crate) struct Budget(Account);
 
 impl Budget {
+    /// With a limit on the CPU alone, if any.
+    #[cfg(any(test, not(extension)))]
     #[inline]
     pub(crate) fn open(parent: Option<&Budget>, limit: Option<usize>, pass: Option<Pass>) -> Self {
-        let is_limited = limit.is_some() || parent.is_some_and(|parent| parent.0.is_limited);
-        let parent = parent.map_or_else(AccountId::thread_root, |parent| parent.0.id);
-        let index = parent.lock_tree().open(parent.index(), limit.unwrap_or(UNLIMITED), pass);
-        Self(ManuallyDrop::new(Account { id: parent.in_same_tree(index), is_limited }))
+        Self::with_limits(parent, &limit.into(), pass)
+    }
+
+    #[inline]
+    pub(crate) fn with_limits(
+        parent: Option<&Budget>,
+        limits: &Limits,
+        pass: Option<Pass>,
+    ) -> Self {
+        let Some(Self(parent)) = parent else {
+            return Self::under(AccountId::thread_root(), limits, pass);
+        };
+        let mut budget = Self::under(parent.id, limits, pass);
+        budget.0.is_limited |= parent.is_limited;
+        budget.0.observers = parent.observers.clone();
+        budget
+    }
+
+    #[inline]
+    pub(super) fn under(parent: AccountId, limits: &Limits, pass: Option<Pass>) -> Self {
+        let index = parent.lock_forest().open(parent.index(), limits, pass);
+        Self(Account {
+            id: parent.in_same_forest(index, Device::CPU),
+            is_limited: !limits.is_empty(),
+            is_opener: true,
+            observers: Observers::default(),
+        })
+    }
+
+    /// Call it before the account is cloned, charged, or has another opened inside it.
+    #[cfg(extension)]
+    #[allow(dead_code)]
+    pub(crate) fn observe(&mut self, observer: Arc<dyn Observer>) {
+        self.0.observers.push(observer);
     }
 
     #[inline]
@@ -89,19 +139,9 @@ impl Budget {
         &self.0
     }
 
-    /// Lifts the limit. What is still charged stays so until it is freed. Closing twice is harmless.
+    /// Lifts the limits. What is still charged stays so until it is freed. Closing twice is harmless.
     #[inline]
     pub(crate) fn close(&self) {
-        self.0.id.lock_tree().close(self.0.id.index());
-    }
-}
-
-impl Drop for Budget {
-    #[inline]
-    fn drop(&mut self) {
-        // One lock serves both, in place of the account's own drop.
-        let (mut tree, index) = (self.0.id.lock_tree(), self.0.id.index());
-        tree.close(index);
-        tree.drop_handle(index);
+        self.0.id.lock_forest().close(self.0.id.index());
     }
 }

@@ -1,5 +1,6 @@
 //! Why an allocation was refused.
 
+use super::device::Device;
 use super::size::Bytes;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -19,25 +20,42 @@ pub(crate) struct OverLimit {
     pub(crate) live: usize,
     /// The account whose limit it is.
     pub(crate) account: AccountId,
+    pub(crate) device: Device,
 }
 
 /// Tells accounts apart for as long as they live.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub(crate) struct AccountId(pub(super) usize);
 
 impl Refusal {
-    /// Libraries that retry with a smaller batch look for " out of memory." in the text.
+    /// The account whose limit it is.
+    #[cfg(extension)]
+    pub(crate) fn account(self) -> Option<AccountId> {
+        match self {
+            Self::OverLimit(over) => Some(over.account),
+            Self::Exhausted { .. } => None,
+        }
+    }
+
+    /// Libraries that retry with a smaller batch go by the text. Accelerate looks for
+    /// " out of memory.", and Lightning for "CUDA" or for the stock CPU allocator's words.
     pub(crate) fn describe(self, payer: &str) -> String {
         match self {
-            Self::OverLimit(over) => format!(
-                "{payer} is out of memory. Tried to allocate {} ({} bytes) with {} in use, \
-                 and its limit is {}.",
-                Bytes(over.requested),
-                over.requested,
-                Bytes(over.live),
-                Bytes(over.limit),
-            ),
+            Self::OverLimit(over) => {
+                let (place, ending) = match over.device.cuda_index() {
+                    Some(_) => (format!(" of CUDA memory on {}", over.device), ""),
+                    None => (String::new(), " (DefaultCPUAllocator: can't allocate memory.)"),
+                };
+                format!(
+                    "{payer} is out of memory. Tried to allocate {} ({} bytes){place} with {} in \
+                     use, and its limit is {}.{ending}",
+                    Bytes(over.requested),
+                    over.requested,
+                    Bytes(over.live),
+                    Bytes(over.limit),
+                )
+            }
             Self::Exhausted { requested } => format!(
                 "The process is out of memory. DefaultCPUAllocator: can't allocate memory: \
                  you tried to allocate {requested} bytes ({}).",

@@ -1,55 +1,69 @@
-//! The process's trees of accounts, each under its own lock.
+//! The process's forests of accounts, each under its own lock.
 //!
-//! An outermost account goes into its thread's tree, and any other into its parent's, so threads
-//! seldom meet. The trees are a fixed set so that `fork` can wait for all of them.
-//! Nothing that runs under one of these locks takes another lock, apart from `malloc`'s.
+//! An outermost account goes into its thread's forest, and any other into its parent's, so threads
+//! seldom meet. Shared budgets have the last forest, whose lock may be taken inside another's.
+//! Nothing else that runs under these locks takes a lock, apart from `malloc`'s.
+//! The forests are a fixed set so that `fork` can wait for all of them.
 
 use std::array;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::device::Device;
+use super::forest::Forest;
 use super::lock::{Guard, SpinLock};
 use super::refusal::AccountId;
-use super::tree::{Index, ROOT, Tree};
+use super::tree::{Index, ROOT};
 
-/// Threads beyond this many share trees, which costs them only speed.
+/// Threads beyond this many share forests, which costs them only speed.
 const SHARDS: usize = 64;
+const SHARED: usize = SHARDS - 1;
+const DEVICES: usize = Device::COUNT.next_power_of_two();
 
-static TREES: [SpinLock<Tree>; SHARDS] = [const { SpinLock::new(Tree::new()) }; SHARDS];
+static FORESTS: [SpinLock<Forest>; SHARDS] = [const { SpinLock::new(Forest::new()) }; SHARDS];
 
-/// An id packs a tree's number with an index in it.
+/// An id packs an index in a tree, that tree's device, and its forest's number.
 impl AccountId {
-    /// The root of this thread's tree.
+    pub(super) const SHARED_ROOT: Self = Self(SHARED);
+    /// The bits that do not belong to the index.
+    pub(super) const TREE: usize = DEVICES * SHARDS - 1;
+
+    /// The root of this thread's forest.
     #[inline]
     pub(super) fn thread_root() -> Self {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local! {
-            static SHARD: usize = THREADS.fetch_add(1, Relaxed) % SHARDS;
+            static SHARD: usize = THREADS.fetch_add(1, Relaxed) % SHARED;
         }
-        Self(SHARD.with(|&shard| shard)).in_same_tree(ROOT)
+        Self(SHARD.with(|&shard| shard)).in_same_forest(ROOT, Device::CPU)
     }
 
     #[inline]
-    pub(super) fn in_same_tree(self, index: Index) -> Self {
-        Self(index * SHARDS + self.0 % SHARDS)
+    pub(super) fn in_same_forest(self, index: Index, device: Device) -> Self {
+        Self((index * DEVICES + usize::from(device.0)) * SHARDS + self.0 % SHARDS)
     }
 
     #[inline]
     pub(super) fn index(self) -> Index {
-        self.0 / SHARDS
+        self.0 / SHARDS / DEVICES
     }
 
     #[inline]
-    pub(super) fn lock_tree(self) -> Guard<'static, Tree> {
-        TREES[self.0 % SHARDS].lock()
+    pub(super) fn device(self) -> Device {
+        Device((self.0 / SHARDS % DEVICES) as u8)
+    }
+
+    #[inline]
+    pub(super) fn lock_forest(self) -> Guard<'static, Forest> {
+        FORESTS[self.0 % SHARDS].lock()
     }
 }
 
 /// While it lives, no account is in the middle of a change, and none can start one.
 pub(crate) struct AccountsLocked {
-    _guards: [Guard<'static, Tree>; SHARDS],
+    _guards: [Guard<'static, Forest>; SHARDS],
 }
 
 pub(crate) fn lock_accounts() -> AccountsLocked {
-    AccountsLocked { _guards: array::from_fn(|shard| TREES[shard].lock()) }
+    AccountsLocked { _guards: array::from_fn(|shard| FORESTS[shard].lock()) }
 }

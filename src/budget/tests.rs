@@ -9,14 +9,19 @@ use super::refusal::OverLimit;
 use super::tree::{ROOT, Tree, UNLIMITED};
 use super::*;
 
+const DEVICES: ByDevice<Device> = [Device::CPU, Device(1), Device(2)];
+
+type ByDevice<T> = [T; 3];
+
 #[derive(Debug, Clone)]
 enum Step {
     Open {
         parent: Option<usize>,
-        limit: Option<usize>,
+        limits: ByDevice<Option<usize>>,
     },
     Charge {
         account: usize,
+        device: Device,
         bytes: usize,
     },
     Free(usize),
@@ -31,10 +36,12 @@ enum Step {
 fn steps() -> impl Strategy<Value = Vec<(Step, bool)>> {
     // Picks count back from the newest, so that small ones build deep chains.
     let pick = || prop_oneof![0..2usize, 0..64usize];
-    let (parent, limit) = (prop::option::weighted(0.9, pick()), prop::option::of(0..600usize));
+    let parent = prop::option::weighted(0.9, pick());
+    let limits = prop::array::uniform3(prop::option::of(0..400usize));
+    let charge = (pick(), prop::sample::select(&DEVICES), 0..100usize);
     let step = prop_oneof![
-        6 => (parent, limit).prop_map(|(parent, limit)| Step::Open { parent, limit }),
-        10 => (pick(), 0..100usize).prop_map(|(account, bytes)| Step::Charge { account, bytes }),
+        6 => (parent, limits).prop_map(|(parent, limits)| Step::Open { parent, limits }),
+        14 => charge.prop_map(|(account, device, bytes)| Step::Charge { account, device, bytes }),
         6 => pick().prop_map(Step::Free),
         1 => pick().prop_map(Step::Keep),
         1 => pick().prop_map(Step::Close),
@@ -49,15 +56,15 @@ struct Modelled {
     budget: Option<Budget>,
     handle: Option<Account>,
     parent: Option<usize>,
-    limit: Option<usize>,
+    limits: Limits,
     is_closed: bool,
-    peak: usize,
+    peaks: ByDevice<usize>,
 }
 
 struct Model {
     accounts: Vec<Modelled>,
     /// Each with the number of its account, unless it was kept.
-    charges: Vec<(Charge, Option<usize>)>,
+    charges: Vec<(Charge, Option<usize>, Device)>,
     leftover: &'static Leftover,
 }
 
@@ -66,9 +73,9 @@ impl Model {
         iter::successors(account, |&number| self.accounts[number].parent)
     }
 
-    fn live(&self, account: usize) -> usize {
+    fn live(&self, account: usize, device: Device) -> usize {
         let inside = self.charges.iter().filter(|it| self.lineage(it.1).any(|n| n == account));
-        inside.map(|(charge, _)| charge.bytes()).sum()
+        inside.filter(|it| it.2 == device).map(|it| it.0.bytes()).sum()
     }
 
     fn pick_account(&self, pick: usize, fits: fn(&Modelled) -> bool) -> Option<usize> {
@@ -86,8 +93,10 @@ impl Model {
     /// Gives `None` if there was nothing to pick.
     fn apply(&mut self, step: Step) -> Option<()> {
         match step {
-            Step::Open { parent, limit } => self.open(parent, limit),
-            Step::Charge { account, bytes } => self.charge(self.pick_budget(account)?, bytes),
+            Step::Open { parent, limits } => self.open(parent, limits),
+            Step::Charge { account, device, bytes } => {
+                self.charge(self.pick_budget(account)?, device, bytes)
+            }
             Step::Free(pick) => drop(self.charges.remove(self.pick_charge(pick)?)),
             Step::Keep(pick) => {
                 let number = self.pick_charge(pick)?;
@@ -104,35 +113,55 @@ impl Model {
         Some(())
     }
 
-    fn open(&mut self, parent: Option<usize>, limit: Option<usize>) {
+    fn open(&mut self, parent: Option<usize>, sizes: ByDevice<Option<usize>>) {
+        let mut limits = Limits::default();
+        for (device, size) in iter::zip(DEVICES, sizes) {
+            size.inspect(|&size| limits.set(device, size));
+        }
         let parent = parent.and_then(|pick| self.pick_budget(pick));
         let pass = Pass { leftover: self.leftover, number: self.accounts.len() as u64 };
         let enclosing = parent.and_then(|number| self.accounts[number].budget.as_ref());
-        let budget = Budget::open(enclosing, limit, Some(pass));
+        let budget = Budget::with_limits(enclosing, &limits, Some(pass));
         let (handle, budget) = (Some(budget.account().clone()), Some(budget));
-        self.accounts.push(Modelled { budget, handle, parent, limit, is_closed: false, peak: 0 });
+        self.accounts.push(Modelled {
+            budget,
+            handle,
+            parent,
+            limits,
+            is_closed: false,
+            peaks: [0; 3],
+        });
     }
 
     fn closing(&mut self, number: usize) -> &mut Modelled {
         let account = &mut self.accounts[number];
-        (account.limit, account.is_closed) = (None, true);
+        (account.limits, account.is_closed) = (Limits::default(), true);
         account
     }
 
-    fn charge(&mut self, number: usize, requested: usize) {
+    fn charge(&mut self, number: usize, device: Device, requested: usize) {
         let expected = self.lineage(Some(number)).find_map(|number| {
-            let (account, live) = (&self.accounts[number], self.live(number));
-            let limit = account.limit.filter(|&limit| live + requested > limit)?;
+            let (account, live) = (&self.accounts[number], self.live(number, device));
+            let limit = account.limits.on(device).filter(|&limit| live + requested > limit)?;
             let account = account.handle.as_ref()?.id();
-            Some(Refusal::OverLimit(OverLimit { requested, limit, live, account }))
+            Some(Refusal::OverLimit(OverLimit { requested, limit, live, account, device }))
         });
-        let budget = self.accounts[number].budget.as_ref().unwrap();
-        assert_eq!(budget.account().admit(requested).err(), expected);
-        let charge = Charge::new(Some(budget), requested);
+        let payer = Payer::from(self.accounts[number].budget.as_ref().unwrap());
+        assert_eq!(payer.room_on(device) < requested, expected.is_some());
+        let charge = if device == Device::CPU {
+            assert_eq!(payer.admit(requested).err(), expected);
+            Charge::new(payer, requested)
+        } else {
+            // As when torch itself runs out of memory. It must leave no trace.
+            drop(Reservation::new(payer, device, requested + 1));
+            Reservation::new(payer, device, requested).map(|it| it.commit(payer))
+        };
         assert_eq!(charge.as_ref().err(), expected.as_ref());
-        self.charges.extend(charge.map(|charge| (charge, Some(number))));
+        self.charges.extend(charge.map(|charge| (charge, Some(number), device)));
         for number in self.lineage(Some(number)).collect::<Vec<_>>() {
-            self.accounts[number].peak = self.accounts[number].peak.max(self.live(number));
+            let live = self.live(number, device);
+            let peak = &mut self.accounts[number].peaks[usize::from(device.0)];
+            *peak = live.max(*peak);
         }
     }
 
@@ -142,8 +171,10 @@ impl Model {
 
     fn check_figures(&self) {
         for (number, account) in self.readable() {
-            let expected = (self.live(number), self.accounts[number].peak);
-            assert_eq!((account.live(), account.peak()), expected, "account {number}");
+            for (device, peak) in iter::zip(DEVICES, self.accounts[number].peaks) {
+                let figures = (account.live_on(device), account.peak_on(device));
+                assert_eq!(figures, (self.live(number, device), peak), "{number} on {device}");
+            }
         }
         let left =
             self.charges.iter().filter(|it| it.1.is_some_and(|n| self.accounts[n].is_closed));
@@ -153,7 +184,7 @@ impl Model {
     }
 
     fn check_ancestry(&self) {
-        for (charge, own) in &self.charges {
+        for (charge, own, _) in &self.charges {
             assert_eq!(charge.pass().map(|pass| pass.number as usize), *own);
             for (number, account) in self.readable() {
                 assert_eq!(charge.is_within(account.id()), self.lineage(*own).any(|n| n == number));
@@ -190,7 +221,7 @@ proptest! {
 }
 
 fn charge(budget: &Budget, bytes: usize) -> Charge {
-    Charge::new(Some(budget), bytes).unwrap()
+    Charge::new(Payer::from(budget), bytes).unwrap()
 }
 
 #[test]
@@ -198,8 +229,14 @@ fn a_parents_limit_binds_its_child_until_the_parent_closes() {
     let parent = Budget::open(None, Some(1000), None);
     let child = Budget::open(Some(&parent), None, None);
     let _first = charge(&child, 1000);
-    let over = OverLimit { requested: 1, limit: 1000, live: 1000, account: parent.account().id() };
-    assert_eq!(Charge::new(Some(&child), 1).err(), Some(Refusal::OverLimit(over)));
+    let over = OverLimit {
+        requested: 1,
+        limit: 1000,
+        live: 1000,
+        account: parent.account().id(),
+        device: Device::CPU,
+    };
+    assert_eq!(Charge::new(Payer::from(&child), 1).err(), Some(Refusal::OverLimit(over)));
     parent.close();
     let _second = charge(&child, 1);
     assert_eq!(parent.account().live(), 1001);
@@ -215,7 +252,7 @@ fn threads_cannot_exceed_a_limit_together() {
         for _ in 0..2000 {
             let child = Budget::open(Some(&parent), None, None);
             let mine: Vec<_> =
-                iter::from_fn(|| Charge::new(Some(&child), 100).ok()).take(11).collect();
+                iter::from_fn(|| Charge::new(Payer::from(&child), 100).ok()).take(11).collect();
             // What another thread charged is freed here, after its account has gone.
             let theirs = std::mem::replace(&mut *passed_round.lock().unwrap(), mine);
             drop(theirs);

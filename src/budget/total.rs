@@ -1,19 +1,27 @@
-//! The bytes of the whole process.
+//! The bytes of the whole process, on each device.
 //!
 //! Only Python reports them, so Rust programs are spared the one counter that all threads share.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::device::Device;
+
+/// Everything that was charged, including what has since left its account.
 pub(crate) struct Total {
     live: AtomicUsize,
     peak: AtomicUsize,
 }
 
-/// Everything that was charged, including what has since left its account.
-pub(crate) static TOTAL: Total = Total { live: AtomicUsize::new(0), peak: AtomicUsize::new(0) };
+static TOTALS: [Total; Device::COUNT] =
+    [const { Total { live: AtomicUsize::new(0), peak: AtomicUsize::new(0) } }; Device::COUNT];
 
 impl Total {
+    #[inline(always)]
+    pub(crate) fn on(device: Device) -> &'static Self {
+        &TOTALS[usize::from(device.0)]
+    }
+
     pub(crate) fn live(&self) -> usize {
         self.live.load(Relaxed)
     }

@@ -206,9 +206,16 @@ impl Tree {
         node.peak.max(highest - outside)
     }
 
-    #[cfg(extension)]
     pub(super) fn pass(&self, index: Index) -> Option<Pass> {
         self.nodes[index].pass
+    }
+
+    pub(super) fn is_closed(&self, index: Index) -> bool {
+        self.nodes[index].is_closed
+    }
+
+    pub(super) fn has_one_handle(&self, index: Index) -> bool {
+        self.nodes[index].handles == 1
     }
 
     #[cfg(extension)]
@@ -237,17 +244,30 @@ impl Tree {
     #[inline(always)]
     pub(super) fn charge(&mut self, index: Index, bytes: usize) -> Result<(), Excess> {
         self.admit(index, bytes)?;
+        self.take(index, bytes);
+        self.note_peak(index);
+        Ok(())
+    }
+
+    /// Adds bytes that were admitted under this hold of the lock.
+    #[inline(always)]
+    pub(super) fn take(&mut self, index: Index, bytes: usize) {
+        self.move_to(index);
         self.total += bytes;
-        if self.total > self.current.highest {
-            self.current.highest = self.total;
-        }
         let node = &mut self.nodes[index];
         node.blocks += 1;
         node.own_bytes += bytes;
         if node.is_closed {
             node.add_to_leftover(1, bytes);
         }
-        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn note_peak(&mut self, index: Index) {
+        self.move_to(index);
+        if self.total > self.current.highest {
+            self.current.highest = self.total;
+        }
     }
 
     #[inline(always)]
@@ -268,6 +288,12 @@ impl Tree {
             pass.leftover.remove_block(refunded);
         }
         self.remove_if_unused(index);
+    }
+
+    pub(super) fn room(&mut self, index: Index) -> usize {
+        self.move_to(index);
+        let room = |Step { index, .. }| self.nodes[index].limit.saturating_sub(self.live(index));
+        self.path_upwards().map(room).min().unwrap_or(UNLIMITED)
     }
 
     #[inline]
@@ -366,7 +392,7 @@ impl Tree {
 impl Tree {
     /// Returns the nearest ancestor that is not forgotten, which becomes the parent.
     #[inline(always)]
-    fn skip_forgotten_ancestors(&mut self, index: Index) -> Index {
+    pub(super) fn skip_forgotten_ancestors(&mut self, index: Index) -> Index {
         if self.nodes[self.nodes[index].parent].is_forgotten() {
             self.compress_chain_above(index);
         }

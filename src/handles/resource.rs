@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::escape::{Destination, Handles};
 use super::scope::CurrentScope;
 use super::{Error, Result, Scope};
-use crate::budget::{Charge, Refusal};
+use crate::budget::{Charge, Payer, Refusal};
 use crate::scope::{Owner, Release};
 use crate::sys::allocator::Router;
 
@@ -44,7 +44,7 @@ impl<'scope> Scope<'scope, '_> {
             return Err(Error::Invalid("the pointer of a resource is null".into()));
         }
         let charged = match isize::try_from(bytes) {
-            Ok(_) => Charge::new(Some(&self.region.ledger.budget), bytes),
+            Ok(_) => Charge::new((&self.region.ledger.budget).into(), bytes),
             Err(_) => Err(Refusal::Exhausted { requested: bytes }),
         };
         let free: Box<dyn FnOnce()> = Box::new(move || free(pointer));
@@ -52,7 +52,7 @@ impl<'scope> Scope<'scope, '_> {
             Ok(charge) => charge,
             Err(refusal) => {
                 free();
-                return Err(Error::OutOfMemory(CurrentScope::explain(refusal)));
+                return Err(Error::OutOfMemory(CurrentScope::explain(Payer::default(), refusal)));
             }
         };
         let owner = Owner::new(

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::Result;
 use super::escape::{Destination, Handles};
-use crate::budget::{Budget, Refusal};
+use crate::budget::{Budget, Payer, Refusal};
 use crate::pool;
 use crate::scope::{Ledger, Region, Stats, paying_with, with_current};
 use crate::sys::allocator::{self, Router};
@@ -114,11 +114,11 @@ pub(super) struct CurrentScope;
 
 impl Router for CurrentScope {
     #[inline]
-    fn with_budget<R>(work: impl FnOnce(Option<&Budget>) -> R) -> R {
-        with_current(work)
+    fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R {
+        with_current(|budget| work(budget.map(Payer::from).unwrap_or_default()))
     }
 
-    fn explain(refusal: Refusal) -> String {
+    fn explain(_payer: Payer<'_>, refusal: Refusal) -> String {
         refusal.describe("The scope")
     }
 }

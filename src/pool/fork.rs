@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn a_child_frees_an_inherited_block_though_an_account_was_being_changed() {
         pool::configure(false);
-        let block = pool::allocate(&Budget::open(None, None, None), 100).unwrap();
+        let block = pool::allocate((&Budget::open(None, None, None)).into(), 100).unwrap();
         // SAFETY: each process frees its own copy once.
         let free = move || assert!(unsafe { pool::free(block) });
         assert!(child_finishes(|pause| drop((lock_accounts(), pause())), free));

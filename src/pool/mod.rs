@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 pub(crate) use fork::ForkSafeOnce;
 use slabs::{ALIGNMENT, MAX_SMALL, Slab};
 
-use crate::budget::{Budget, Charge, Refusal};
+use crate::budget::{Charge, Payer, Refusal};
 use crate::os::valgrind;
 
 /// All ones is a NaN in every floating-point type that has one, and -1 as an integer.
@@ -41,9 +41,9 @@ pub(crate) fn configure(poison: bool) {
     CHECKS.store(valgrind | if poison { POISONING } else { 0 }, Relaxed);
 }
 
-/// Returns the address of `bytes` bytes, which must be more than none, charged to `budget`.
+/// Returns the address of `bytes` bytes, which must be more than none, charged to `payer`.
 #[inline]
-pub(crate) fn allocate(budget: &Budget, bytes: usize) -> Result<usize, Refusal> {
+pub(crate) fn allocate(payer: Payer<'_>, bytes: usize) -> Result<usize, Refusal> {
     let checks = CHECKS.load(Relaxed);
     let padded = padded(bytes, checks);
     let small = if padded <= MAX_SMALL { cache::take(slabs::class_of(padded)) } else { None };
@@ -51,13 +51,13 @@ pub(crate) fn allocate(budget: &Budget, bytes: usize) -> Result<usize, Refusal> 
         Some(block) => {
             // SAFETY: the block, and so its tag, is ours alone.
             unsafe {
-                let charge = Charge::new(Some(budget), bytes)
+                let charge = Charge::new(payer, bytes)
                     .inspect_err(|_| cache::give(Slab::of(block).class(), block))?;
                 Slab::of(block).tag(block).write(charge);
             }
             block
         }
-        None => allocate_large(budget, bytes, padded)?,
+        None => allocate_large(payer, bytes, padded)?,
     };
     debug_assert!(block.is_multiple_of(ALIGNMENT));
     if checks != 0 {
@@ -137,24 +137,23 @@ fn padded(bytes: usize, checks: u8) -> usize {
 
 /// The charge comes last, so that a request which the system refuses leaves no peak.
 #[inline]
-fn allocate_large(budget: &Budget, bytes: usize, padded: usize) -> Result<usize, Refusal> {
+fn allocate_large(payer: Payer<'_>, bytes: usize, padded: usize) -> Result<usize, Refusal> {
     // Or a request far over the limit would grow the pool before it was refused.
-    budget.account().admit(bytes)?;
-    let Some(block) = heap::take_large(padded) else { return allocate_from_system(budget, bytes) };
-    let charge =
-        Charge::new(Some(budget), bytes).inspect_err(|_| heap::give_large(block, padded))?;
+    payer.admit(bytes)?;
+    let Some(block) = heap::take_large(padded) else { return allocate_from_system(payer, bytes) };
+    let charge = Charge::new(payer, bytes).inspect_err(|_| heap::give_large(block, padded))?;
     // SAFETY: the block, and so its tag, is ours alone.
     unsafe { regions::large_tag(block).write(charge) };
     Ok(block)
 }
 
 #[cold]
-fn allocate_from_system(budget: &Budget, bytes: usize) -> Result<usize, Refusal> {
+fn allocate_from_system(payer: Payer<'_>, bytes: usize) -> Result<usize, Refusal> {
     let exhausted = Refusal::Exhausted { requested: bytes };
     let layout = Layout::from_size_align(bytes, ALIGNMENT).map_err(|_| exhausted)?;
     // SAFETY: `allocate` is never asked for zero bytes.
     let block = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or(exhausted)?.as_ptr();
-    let charge = Charge::new(Some(budget), bytes).inspect_err(|_| {
+    let charge = Charge::new(payer, bytes).inspect_err(|_| {
         // SAFETY: allocated just now, with this layout.
         unsafe { alloc::dealloc(block, layout) }
     })?;

@@ -6,6 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::slabs::{CLASSES, class_of, class_size};
 use super::spans::{PAGE, Spans};
 use super::*;
+use crate::budget::Budget;
 use crate::os::memory;
 
 #[derive(Debug, Clone)]
@@ -71,7 +72,7 @@ proptest! {
             let count = live.len();
             match step {
                 Step::Allocate { bytes, in_child } => {
-                    let address = allocate(if in_child { &child } else { &parent }, bytes).unwrap();
+                    let address = allocate(Payer::from(if in_child { &child } else { &parent }), bytes).unwrap();
                     prop_assert_eq!(address % 64, 0);
                     for other in &live {
                         prop_assert!(address + bytes <= other.address || other.address + other.bytes <= address);
@@ -122,7 +123,7 @@ fn a_request_over_the_limit_is_refused_as_such_whatever_its_size() {
     configure(false);
     let budget = Budget::open(None, Some(100), None);
     for bytes in [101, MAX_SMALL + 1, 1 << 60, usize::MAX] {
-        assert!(matches!(allocate(&budget, bytes), Err(Refusal::OverLimit(_))));
+        assert!(matches!(allocate(Payer::from(&budget), bytes), Err(Refusal::OverLimit(_))));
     }
     assert_eq!(budget.account().peak(), 0);
 }
@@ -131,11 +132,11 @@ fn a_request_over_the_limit_is_refused_as_such_whatever_its_size() {
 fn a_refused_block_goes_back_to_the_pool() {
     configure(false);
     let budget = Budget::open(None, Some(100), None);
-    let first = allocate(&budget, 100).unwrap();
+    let first = allocate(Payer::from(&budget), 100).unwrap();
     // SAFETY: it is freed once.
     assert!(unsafe { free(first) });
-    assert!(allocate(&budget, 101).is_err());
-    assert_eq!(allocate(&budget, 100), Ok(first));
+    assert!(allocate(Payer::from(&budget), 101).is_err());
+    assert_eq!(allocate(Payer::from(&budget), 100), Ok(first));
     // SAFETY: as above.
     assert!(unsafe { free(first) });
 }
@@ -144,7 +145,10 @@ fn a_refused_block_goes_back_to_the_pool() {
 fn an_absurd_size_is_refused_and_not_counted() {
     let budget = Budget::open(None, None, None);
     for requested in [1 << 45, 1 << 60, usize::MAX] {
-        assert_eq!(allocate(&budget, requested), Err(Refusal::Exhausted { requested }));
+        assert_eq!(
+            allocate(Payer::from(&budget), requested),
+            Err(Refusal::Exhausted { requested })
+        );
     }
     assert_eq!(budget.account().peak(), 0);
 }
@@ -193,7 +197,7 @@ fn idle_pages_go_at_the_second_sweep_unless_they_are_used_again() {
 fn planted_leak() {
     configure(false);
     // On a thread of its own, so that no stack keeps a copy of the address.
-    let leak = || allocate(&Budget::open(None, None, None), 777).is_ok();
+    let leak = || allocate(Payer::from(&Budget::open(None, None, None)), 777).is_ok();
     assert!(thread::spawn(leak).join().unwrap());
 }
 
@@ -201,7 +205,7 @@ fn planted_leak() {
 #[ignore = "a fault for `make sanitize` to find"]
 fn planted_overrun() {
     configure(false);
-    let block = allocate(&Budget::open(None, None, None), 64).unwrap();
+    let block = allocate(Payer::from(&Budget::open(None, None, None)), 64).unwrap();
     assert!(valgrind::is_running(), "only there does a gap follow each block");
     // SAFETY: the write lands in that gap, and the block is freed once.
     unsafe {

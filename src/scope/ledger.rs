@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::budget::Budget;
+use crate::budget::{Budget, Device};
 
 /// A scope's figures at one moment. The counts are its own; the bytes include its children's.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub struct Stats {
     pub kept: u64,
     /// Handles passed to the parent.
     pub escaped: u64,
-    /// CPU bytes that were allocated in the scope and are still in use, apart from kept ones.
+    /// Bytes on one device that were allocated in the scope and are still in use, apart from kept ones.
     pub live_bytes: usize,
     /// The most that `live_bytes` has been.
     pub peak_bytes: usize,
@@ -37,14 +37,18 @@ impl Ledger {
     }
 
     pub(crate) fn stats(&self) -> Stats {
+        self.stats_on(Device::CPU)
+    }
+
+    pub(crate) fn stats_on(&self, device: Device) -> Stats {
         let account = self.budget.account();
         Stats {
             born: self.born.get(),
             released: self.released.get(),
             kept: self.kept.get(),
             escaped: self.escaped.get(),
-            live_bytes: account.live(),
-            peak_bytes: account.peak(),
+            live_bytes: account.live_on(device),
+            peak_bytes: account.peak_on(device),
         }
     }
 }

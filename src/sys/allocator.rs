@@ -5,37 +5,55 @@ use std::marker::PhantomData;
 use std::{env, panic, ptr};
 
 use super::message::lend;
-use crate::budget::{AccountId, Budget, Refusal};
+use crate::budget::{AccountId, Device, Failure, Payer, Refusal};
 use crate::pool::{self, ForkSafeOnce};
 
-/// Mirrors `Refused` in allocator.cpp, which starts as zeros.
+/// Mirrors `Refused` in refusal.h, which starts as zeros.
 #[repr(C)]
-struct Refused {
+pub(super) struct Refused {
     message: *const c_char,
     /// Stays zero unless it was a limit that refused.
     account: AccountId,
+    device: Device,
 }
 
-assert_layout!(Refused, 16, message: 0, account: 8);
+assert_layout!(Refused, 24, message: 0, account: 8, device: 16);
+
+impl Refused {
+    #[cold]
+    pub(super) fn fill<R: Router>(&mut self, payer: Payer<'_>, failure: Failure) {
+        match failure {
+            Failure::NoRoom(reason) => self.message = lend(&reason),
+            Failure::Refused(refusal) => {
+                let mut sentences = vec![R::explain(payer, refusal)];
+                if let Refusal::OverLimit(over) = refusal {
+                    (self.account, self.device) = (over.account, over.device);
+                    sentences.extend(payer.observers().filter_map(|it| it.explain(&over)));
+                }
+                self.message = lend(&sentences.join(" "));
+            }
+        }
+    }
+}
 
 shim! {
     fn ta_install_allocator(
         allocate: unsafe extern "C" fn(usize, *mut Refused) -> *mut c_void,
-        elaborate: unsafe extern "C" fn(AccountId) -> *const c_char,
+        elaborate: unsafe extern "C" fn(AccountId, Device) -> *const c_char,
         free: unsafe extern "C" fn(*mut c_void) -> bool,
     );
 }
 
 /// Says who pays for the calling thread's allocations.
 pub(crate) trait Router {
-    /// Gives `None` for the budget where the previous allocator should serve.
-    fn with_budget<R>(work: impl FnOnce(Option<&Budget>) -> R) -> R;
+    /// Where nobody pays, the previous allocator serves.
+    fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R;
 
     /// Words a refusal. libtorch may be holding its own locks, so this must not wait for the GIL.
-    fn explain(refusal: Refusal) -> String;
+    fn explain(payer: Payer<'_>, refusal: Refusal) -> String;
 
     /// More to say about an exhausted account. It is asked each time the error's text is read.
-    fn elaborate(_account: AccountId) -> Option<String> {
+    fn elaborate(_account: AccountId, _device: Device) -> Option<String> {
         None
     }
 }
@@ -57,25 +75,22 @@ struct Callbacks<R>(PhantomData<R>);
 impl<R: Router> Callbacks<R> {
     unsafe extern "C" fn allocate(bytes: usize, refused: *mut Refused) -> *mut c_void {
         let attempt = || {
-            let block = R::with_budget(|budget| match budget {
-                Some(budget) if bytes > 0 => pool::allocate(budget, bytes),
-                _ => Ok(0),
-            });
-            block.unwrap_or_else(|refusal| {
-                // SAFETY: the shim passes the address of a local.
-                let refused = unsafe { &mut *refused };
-                refused.message = lend(&R::explain(refusal));
-                if let Refusal::OverLimit(over) = refusal {
-                    refused.account = over.account;
+            R::with_payer(|payer| {
+                if payer.is_nobody() || bytes == 0 {
+                    return 0;
                 }
-                0
+                payer.pay(|| pool::allocate(payer, bytes)).unwrap_or_else(|failure| {
+                    // SAFETY: the shim passes the address of a local.
+                    unsafe { &mut *refused }.fill::<R>(payer, failure);
+                    0
+                })
             })
         };
         panic::catch_unwind(attempt).map_or(ptr::null_mut(), |block| block as *mut c_void)
     }
 
-    extern "C" fn elaborate(account: AccountId) -> *const c_char {
-        let text = panic::catch_unwind(|| R::elaborate(account)).ok().flatten();
+    extern "C" fn elaborate(account: AccountId, device: Device) -> *const c_char {
+        let text = panic::catch_unwind(|| R::elaborate(account, device)).ok().flatten();
         text.map_or(ptr::null(), |text| lend(&text))
     }
 }

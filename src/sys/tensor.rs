@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use crate::budget::Charge;
+use crate::budget::{Charge, Device};
 use crate::pool;
 
 shim! {
@@ -46,6 +46,8 @@ pub(crate) struct Facts<'a> {
     resizable: bool,
     pub(crate) requires_grad: bool,
     pub(crate) is_on_cpu: bool,
+    /// The storage's CUDA device, counted from 1.
+    gpu: u8,
     /// Identifies the `TensorImpl`.
     pub(crate) id: usize,
     node: usize,
@@ -54,7 +56,7 @@ pub(crate) struct Facts<'a> {
 assert_layout!(
     Facts, 112, users: 0, storage: 8, storage_users: 16, storage_bytes: 24, block: 32, base: 40,
     grad: 48, python_object: 56, sizes: 64, rank: 72, element_bytes: 80, dtype: 88, resizable: 92,
-    requires_grad: 93, is_on_cpu: 94, id: 96, node: 104
+    requires_grad: 93, is_on_cpu: 94, gpu: 95, id: 96, node: 104
 );
 
 #[cfg(not(extension))]
@@ -107,6 +109,14 @@ impl Facts<'_> {
     /// How many other native handles there are on the tensor: views, graphs, running calls.
     pub(crate) fn other_users(&self) -> usize {
         self.users.saturating_sub(1)
+    }
+
+    /// `None` on a kind of device whose memory is not counted.
+    pub(crate) fn device(&self) -> Option<Device> {
+        match usize::from(self.gpu).checked_sub(1) {
+            Some(index) => Device::cuda(index),
+            None => self.is_on_cpu.then_some(Device::CPU),
+        }
     }
 
     pub(crate) fn is_storage_unshared(&self) -> bool {

@@ -4,12 +4,24 @@ from .._loader import extension  # noqa: F401  # checks torch before anything el
 
 # isort: split
 from . import host
-from .blocks import arena, is_released, keep, release, stats, trim, unscoped
+from .blocks import (
+    ArenaStats,
+    ProcessStats,
+    arena,
+    is_released,
+    keep,
+    release,
+    stats,
+    trim,
+    unscoped,
+)
 from .handles import Owned, Resource, own
 from .leaks import leak_check
 
 __all__ = [
+    "ArenaStats",
     "Owned",
+    "ProcessStats",
     "Resource",
     "arena",
     "is_released",

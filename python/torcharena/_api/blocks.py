@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from .._loader.extension import native
+from . import devices
 
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -45,6 +46,9 @@ class _Inert:
     def __exit__(self, cls: object, error: object, traceback: object) -> None:
         return None
 
+    def stats_on(self, device: devices.Device) -> ArenaStats:
+        return self.stats
+
     def escape(self, obj: _T) -> _T:
         return obj
 
@@ -63,8 +67,12 @@ class Block(native.Arena):
 
     @property
     def stats(self) -> ArenaStats:
-        """The figures so far. They can still be read after the block."""
+        """The figures so far, with the CPU's bytes. They can still be read after the block."""
         return ArenaStats(**self._stats())
+
+    def stats_on(self, device: devices.Device) -> ArenaStats:
+        """As `stats`, with the bytes on `device`."""
+        return ArenaStats(**self._stats(devices.resolve(device)))
 
     def __call__(self, function: _Function) -> _Function:
         """Gives each call a fresh arena, from which the return value escapes."""
@@ -114,8 +122,9 @@ class arena(Block):
 
     Args:
         name: Shown in errors and reports.
-        limit: The most CPU storage that it and its children may hold: bytes, or text such as
-            `"512MiB"`. An allocation that would exceed it raises `torch.OutOfMemoryError`.
+        limit: The most storage that it and its children may hold: bytes or text such as `"512MiB"`
+            for the CPU, or a mapping such as `{"cpu": "4GiB", "cuda": "20GiB"}`. An allocation
+            that would exceed it raises `torch.OutOfMemoryError`.
         release: `"locals"` releases what only the block's locals hold. `"all"` also releases
             what was stored elsewhere, apart from training state. `"none"` releases nothing.
         free_graphs: Also frees the autograd graph behind each tensor that escapes by itself.
@@ -155,11 +164,14 @@ def is_released(obj: object) -> bool:
     return native.is_released(obj)
 
 
-def stats() -> ProcessStats:
-    """The process's totals for what arenas made."""
-    return ProcessStats(**native.stats())
+def stats(device: devices.Device = "cpu") -> ProcessStats:
+    """The process's totals for what arenas made, with the bytes on `device`."""
+    device = devices.resolve(device)
+    figures = native.stats(device)
+    figures["reserved_bytes"] += devices.cached_by_torch(device)
+    return ProcessStats(**figures)
 
 
 def trim() -> None:
-    """Gives idle memory back to the operating system now."""
+    """Gives idle memory back to the operating system now, and torch's idle CUDA cache too."""
     native.trim()

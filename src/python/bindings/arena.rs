@@ -8,6 +8,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCode, PyDict, PyFrame};
 
 use super::arguments::{self, Given};
+use super::limit;
+use crate::budget::Device;
 use crate::os::thread_exit::ParkOnExit;
 use crate::python::block::{Block, members};
 use crate::python::census::history::{self, History};
@@ -52,12 +54,20 @@ impl ArenaObject {
     ) -> PyResult<()> {
         let options = Options {
             name: name.map(arguments::name).transpose()?.map(Rc::from),
-            limit: limit.map(arguments::limit).transpose()?,
+            limit: limit.map(limit::limit).transpose()?.unwrap_or_default(),
             policy: arguments::policy(release)?,
             free_graphs: arguments::flag("free_graphs", free_graphs)?,
             dry_run: arguments::flag("dry_run", dry_run)?,
             ..Options::default()
         };
+        if let Some(name) =
+            options.name.as_ref().filter(|it| limit.is_none() && limit::looks_like_size(it))
+        {
+            let text = format!(
+                "arena({name:?}) has that as its name, and has no limit. Write arena(limit={name:?})."
+            );
+            callbacks(py).warn_once(py, &text, (&cpython::user_line(py, None)).into())?;
+        }
         self.0.with_options(py, |own| *own = options)
     }
 
@@ -117,11 +127,19 @@ impl ArenaObject {
         Ok(obj)
     }
 
-    fn _stats(&self, py: Python<'_>) -> PyResult<ArenaStats> {
+    #[pyo3(signature = (device=None))]
+    fn _stats(&self, py: Python<'_>, device: Option<&Bound<'_, PyAny>>) -> PyResult<ArenaStats> {
         let _call = threads::begin_call(py)?;
+        let device = device.map_or(Ok(Device::CPU), limit::device)?;
         let Stats { born, released, kept, escaped, live_bytes, peak_bytes } =
-            self.0.arena(py).map(|arena| arena.ledger.stats()).unwrap_or_default();
+            self.0.arena(py).map(|arena| arena.ledger.stats_on(device)).unwrap_or_default();
         Ok(ArenaStats { born, released, kept, escaped, live_bytes, peak_bytes })
+    }
+
+    /// "cpu", then each GPU that was asked for memory in the arena.
+    fn _devices(&self, py: Python<'_>) -> Vec<String> {
+        let devices = self.0.arena(py).map_or(vec![Device::CPU], |arena| arena.account().devices());
+        devices.iter().map(Device::to_string).collect()
     }
 
     /// The groups of what was born in the arena and is alive.

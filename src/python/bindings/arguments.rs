@@ -2,9 +2,8 @@
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyString};
+use pyo3::types::{PyBool, PyString};
 
-use crate::budget::parse_size;
 use crate::python::tracking::Policy;
 
 /// An argument that was given, even as `None`.
@@ -53,25 +52,4 @@ pub(super) fn policy(Given(value): Given) -> PyResult<Policy> {
             Err(PyValueError::new_err(format!("release must be {CHOICES}, not {}", value.repr()?)))
         }
     }
-}
-
-pub(super) fn limit(value: &Bound<'_, PyAny>) -> PyResult<usize> {
-    let bytes = if let Ok(text) = value.cast::<PyString>() {
-        parse_size(&text.to_string_lossy())
-    } else if let Ok(number) = value.cast::<PyFloat>().map(|number| number.value()) {
-        // 2e9 is a way to write a whole number. 0.5 may have been meant as a share of memory.
-        let is_whole = number.fract() == 0.0 && (0.0..usize::MAX as f64).contains(&number);
-        is_whole.then_some(number as usize).ok_or("it is not a whole number of bytes above zero")
-    } else if value.is_instance_of::<PyBool>() || !value.hasattr("__index__")? {
-        return Err(wrong_type("limit", "a number of bytes, or text such as '512MiB'", value));
-    } else {
-        value.extract().map_err(|_| "it is negative or too large")
-    };
-    match bytes {
-        Ok(0) => Err("zero allows nothing; for no limit, pass None"),
-        other => other,
-    }
-    .or_else(|reason| {
-        Err(PyValueError::new_err(format!("limit={} is not a size: {reason}", value.repr()?)))
-    })
 }

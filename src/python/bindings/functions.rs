@@ -2,8 +2,9 @@
 
 use pyo3::prelude::*;
 
-use super::arguments::{self, wrong_type};
-use crate::budget::{Bytes, TOTAL};
+use super::arguments::wrong_type;
+use super::limit;
+use crate::budget::{Bytes, Device, Total};
 use crate::pool;
 use crate::python::block::members;
 use crate::python::cpython::{self, address};
@@ -55,13 +56,15 @@ struct ProcessStats {
 }
 
 #[pyfunction]
-fn stats(py: Python<'_>) -> PyResult<ProcessStats> {
+fn stats(py: Python<'_>, device: &Bound<'_, PyAny>) -> PyResult<ProcessStats> {
     let _call = threads::begin_call(py)?;
+    let device = limit::device(device)?;
+    let has_pool = device == Device::CPU && hooks::are_installed();
     Ok(ProcessStats {
         live_tensors: BIRTHS.read(py).live_tensors(),
-        live_bytes: TOTAL.live(),
-        peak_bytes: TOTAL.peak(),
-        reserved_bytes: if hooks::are_installed() { pool::reserved_bytes() } else { 0 },
+        live_bytes: Total::on(device).live(),
+        peak_bytes: Total::on(device).peak(),
+        reserved_bytes: if has_pool { pool::reserved_bytes() } else { 0 },
     })
 }
 
@@ -106,5 +109,5 @@ fn format_size(bytes: usize) -> String {
 
 #[pyfunction]
 fn parse_limit(limit: &Bound<'_, PyAny>) -> PyResult<usize> {
-    arguments::limit(limit)
+    limit::size("limit", limit)
 }

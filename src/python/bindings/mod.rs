@@ -6,6 +6,7 @@ mod arena;
 mod arguments;
 mod functions;
 mod handle;
+mod limit;
 mod setup;
 
 use pyo3::prelude::*;

@@ -6,8 +6,7 @@ use std::rc::Rc;
 use pyo3::prelude::*;
 
 use super::statement::Statement;
-use super::{exit, members};
-use crate::budget::Bytes;
+use super::{exit, members, unenforced};
 use crate::python::cpython::{self, AnyThreadWithGil, Gil, ThisThread};
 use crate::python::host::{ArenaError, callbacks, host};
 use crate::python::owned::threads;
@@ -87,7 +86,9 @@ impl Block {
         if error.is_some() {
             return Ok(None);
         }
-        warn_if_dry_run_exceeded_limit(py, &arena)?;
+        if !arena.options.limit.by_device.is_empty() {
+            unenforced::warn(py, &arena)?;
+        }
         Ok(Some(arena))
     }
 
@@ -166,18 +167,6 @@ fn is_inside_compile(py: Python<'_>) -> PyResult<bool> {
 fn finish(py: Python<'_>, arena: &Rc<Arena>) {
     members::escape_all(py, arena);
     arena.finish();
-}
-
-fn warn_if_dry_run_exceeded_limit(py: Python<'_>, arena: &Arena) -> PyResult<()> {
-    let Some(limit) = arena.options.limit.filter(|_| arena.options.dry_run) else { return Ok(()) };
-    let peak = arena.account().peak();
-    if peak <= limit {
-        return Ok(());
-    }
-    let (name, peak, limit) = (arena.describe(), Bytes(peak), Bytes(limit));
-    let text =
-        format!("{name} would have run out of memory: it used {peak}, and its limit is {limit}.");
-    callbacks(py).warn_once(py, &text, (&arena.site.line).into())
 }
 
 /// `unscoped()` for the library's own work.

@@ -10,5 +10,6 @@ mod locals;
 pub(crate) mod members;
 mod out_of_memory;
 mod statement;
+mod unenforced;
 
 pub(crate) use lifecycle::{Block, Unscoped};

@@ -8,15 +8,17 @@ use crate::python::cpython::finished_frame;
 use crate::python::host::OutOfMemoryError;
 
 pub(super) fn is_out_of_memory(error: &Bound<'_, PyAny>) -> bool {
-    let is_from_stock_allocator = || {
+    // The stock CPU allocator raises a plain `RuntimeError`, and TorchScript turns any error into one.
+    let says_so = |text: &str| {
+        ["can't allocate memory", " out of memory."].iter().any(|it| text.contains(it))
+    };
+    let is_by_its_text = || {
         error.is_exact_instance_of::<PyRuntimeError>()
-            && error
-                .str()
-                .is_ok_and(|text| text.to_string_lossy().contains("can't allocate memory"))
+            && error.str().is_ok_and(|text| says_so(&text.to_string_lossy()))
     };
     error.is_instance_of::<OutOfMemoryError>()
         || error.is_instance_of::<PyMemoryError>()
-        || is_from_stock_allocator()
+        || is_by_its_text()
 }
 
 /// The traceback would otherwise hold every activation through a retry inside `except`.

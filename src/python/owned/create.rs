@@ -11,7 +11,9 @@ use crate::budget::{Charge, Refusal};
 use crate::python::cpython::{address, is_a};
 use crate::python::host::{OutOfMemoryError, OwnershipError, host};
 use crate::python::release;
+use crate::python::tracking::hooks::Hooks;
 use crate::python::tracking::{current, refusal};
+use crate::sys::allocator::Router;
 
 pub(crate) fn own(
     handle: &Bound<'_, Handle>,
@@ -43,12 +45,14 @@ pub(crate) fn hold_pointer(
     bytes: usize,
     label: String,
 ) -> PyResult<()> {
-    match current::with_budget(|budget| Charge::new(budget, bytes)) {
+    let charged = current::with_payer(|payer| {
+        Charge::new(payer, bytes).map_err(|refused| (refused, Hooks::explain(payer, refused)))
+    });
+    match charged {
         Ok(charge) => Handle::open(handle, Payload::pointer(address, free, charge), label),
-        Err(refused) => {
-            let mut message = refusal::heading(refused);
+        Err((refused, mut message)) => {
             if let Refusal::OverLimit(over) = refused {
-                message += &refusal::largest_lines(handle.py(), over.account);
+                message += &refusal::largest_lines(handle.py(), over.account, over.device);
             }
             // The caller may have no other copy of the address.
             free.call1(handle.py(), (address,))?;

@@ -11,7 +11,7 @@ use super::generation::Generation;
 use super::options::{Options, Policy, Purpose};
 use super::recorder::{Recorder, Row};
 use super::site::Site;
-use crate::budget::{Account, Budget, Pass};
+use crate::budget::{Account, Budget, Limits, Pass};
 use crate::leaks::Line;
 use crate::python::cpython::CallId;
 use crate::scope::Ledger;
@@ -63,9 +63,10 @@ impl Arena {
         let site = Site::at(py, options.line.as_ref().unwrap_or(line));
         let pass = site.passes.get();
         site.passes.set(pass + u64::from(options.purpose != Purpose::Unscoped));
-        let budget = Budget::open(
+        let no_limits = Limits::default();
+        let budget = Budget::with_limits(
             parent.as_ref().map(|parent| &parent.ledger.budget),
-            options.limit.filter(|_| !options.dry_run),
+            if options.dry_run { &no_limits } else { &options.limit.by_device },
             Some(Pass { leftover: site.leftover, number: pass }),
         );
         let inherited_recorder = || parent.as_ref()?.recorder.clone();
@@ -139,7 +140,7 @@ impl Arena {
 
     pub(crate) fn may_have_survivors(&self) -> bool {
         let has_objects = !self.members.borrow().is_empty() || !self.handed_on.borrow().is_empty();
-        has_objects || self.account().live() > 0
+        has_objects || self.account().devices().into_iter().any(|it| self.account().live_on(it) > 0)
     }
 
     /// As a message starts.

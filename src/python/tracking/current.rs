@@ -16,7 +16,7 @@ use super::arena::{Arena, Attachment};
 use super::generation;
 use super::options::{Options, Purpose};
 use super::stack::Stack;
-use crate::budget::{AccountId, Budget};
+use crate::budget::{AccountId, Payer};
 use crate::leaks::Line;
 use crate::python::cpython::ThisThread;
 
@@ -91,10 +91,10 @@ fn with_arenas<R>(work: impl FnOnce(&mut ThreadArenas) -> R) -> Option<R> {
     unsafe { ARENAS.get().as_mut() }.map(work)
 }
 
-/// Runs `work` on the current arena's budget. It needs no GIL, and must not run Python code.
+/// Runs `work` on who pays for what is allocated here. It needs no GIL, and must not run Python code.
 #[inline]
-pub(crate) fn with_budget<R>(work: impl FnOnce(Option<&Budget>) -> R) -> R {
-    work(find(None).map(|arena| &arena.ledger.budget))
+pub(crate) fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R {
+    work(Payer { account: find(None).map(|arena| arena.account()), shared: None })
 }
 
 #[inline]

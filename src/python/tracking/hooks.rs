@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use super::births::{BIRTHS, record_birth};
 use super::{current, refusal, resize};
-use crate::budget::{AccountId, Budget, Refusal};
+use crate::budget::{AccountId, Device, Payer, Refusal};
 use crate::python::cpython::{self, OnAllocation, OnDeath, Task, address};
 use crate::python::host::{ArenaError, callbacks, host};
 use crate::sys::allocator::{self, Router};
@@ -33,7 +33,7 @@ fn install_once(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
-struct Hooks;
+pub(crate) struct Hooks;
 
 impl OnAllocation for Hooks {
     #[inline]
@@ -54,16 +54,17 @@ impl OnDeath for Hooks {
 
 impl Router for Hooks {
     #[inline]
-    fn with_budget<R>(work: impl FnOnce(Option<&Budget>) -> R) -> R {
-        current::with_budget(work)
+    fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R {
+        current::with_payer(work)
     }
 
-    fn explain(refusal: Refusal) -> String {
-        refusal::heading(refusal)
+    fn explain(payer: Payer<'_>, refusal: Refusal) -> String {
+        let shared = refusal.account().and_then(|account| payer.shared_budget(account));
+        shared.map_or_else(|| refusal::heading(refusal), |it| refusal.describe(&it.description))
     }
 
-    fn elaborate(account: AccountId) -> Option<String> {
-        cpython::if_gil_is_held(|py| refusal::largest_lines(py, account))
+    fn elaborate(account: AccountId, device: Device) -> Option<String> {
+        cpython::if_gil_is_held(|py| refusal::largest_lines(py, account, device))
     }
 }
 

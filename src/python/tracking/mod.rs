@@ -16,5 +16,5 @@ mod stack;
 
 pub(crate) use arena::{Arena, Attachment};
 pub(crate) use births::{BIRTHS, Births, Escape, Record, record_birth};
-pub(crate) use options::{Options, Policy, Purpose};
+pub(crate) use options::{Limit, Options, Policy, Purpose};
 pub(crate) use site::Site;

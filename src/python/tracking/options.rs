@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use pyo3::prelude::*;
 
+use crate::budget::Limits;
 use crate::leaks::Line;
 use crate::python::cpython::CallId;
 
@@ -35,10 +36,18 @@ pub(crate) enum Purpose {
     WholeProgram,
 }
 
+/// The `limit=` argument.
+#[derive(Clone, Default)]
+pub(crate) struct Limit {
+    pub(crate) by_device: Limits,
+    /// It was one size, which limits the CPU alone but may have been meant for a GPU.
+    pub(crate) names_no_device: bool,
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Options {
     pub(crate) name: Option<Rc<str>>,
-    pub(crate) limit: Option<usize>,
+    pub(crate) limit: Limit,
     pub(crate) policy: Policy,
     pub(crate) free_graphs: bool,
     pub(crate) dry_run: bool,

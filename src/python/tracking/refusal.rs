@@ -7,20 +7,17 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::births::BIRTHS;
 use super::current;
-use crate::budget::{AccountId, Bytes, Refusal};
+use crate::budget::{AccountId, Bytes, Device, Refusal};
 use crate::python::host;
 
 /// The first line of the message. It needs no GIL.
 pub(crate) fn heading(refusal: Refusal) -> String {
-    let payer = match refusal {
-        Refusal::OverLimit(over) => current::describe(over.account),
-        Refusal::Exhausted { .. } => None,
-    };
+    let payer = refusal.account().and_then(current::describe);
     refusal.describe(payer.as_deref().unwrap_or("The arena"))
 }
 
 /// The rest of it: the lines whose tensors take the most of the exhausted account.
-pub(crate) fn largest_lines(py: Python<'_>, account: AccountId) -> String {
+pub(crate) fn largest_lines(py: Python<'_>, account: AccountId, device: Device) -> String {
     const LINES_SHOWN: usize = 5;
     let (mut seen, mut by_line) = (FxHashSet::default(), FxHashMap::default());
     let births = BIRTHS.read(py);
@@ -31,7 +28,9 @@ pub(crate) fn largest_lines(py: Python<'_>, account: AccountId) -> String {
         let (Some(birth), Some(object)) = (&record.birth, births.object(py, address)) else {
             continue;
         };
-        let Some(facts) = host::facts(&object) else { continue };
+        let Some(facts) = host::facts(&object).filter(|it| it.device() == Some(device)) else {
+            continue;
+        };
         let is_charged = facts.with_charge(|charge| charge.is_within(account));
         if is_charged == Some(true) && seen.insert(facts.storage) {
             let (bytes, count) = by_line.entry(&birth.line).or_insert((0, 0));

@@ -25,6 +25,7 @@ struct Facts {
   bool resizable;
   bool requires_grad;
   bool is_on_cpu;
+  uint8_t gpu;
   const void* id;
   const void* node;
 };
@@ -44,6 +45,7 @@ ASSERT_OFFSET(Facts, dtype, 88);
 ASSERT_OFFSET(Facts, resizable, 92);
 ASSERT_OFFSET(Facts, requires_grad, 93);
 ASSERT_OFFSET(Facts, is_on_cpu, 94);
+ASSERT_OFFSET(Facts, gpu, 95);
 ASSERT_OFFSET(Facts, id, 96);
 ASSERT_OFFSET(Facts, node, 104);
 
@@ -64,6 +66,7 @@ TA_API const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexc
       facts->storage_users = storage.use_count();
       facts->resizable = bytes->resizable();
       if (data.get_deleter() == &free_block) facts->block = data.get_context();
+      if (data.device().is_cuda()) facts->gpu = data.device().index() + 1;
       if (data && !bytes->sym_nbytes().is_heap_allocated()) facts->storage_bytes = bytes->nbytes();
     }
     if (const auto* meta = autograd::impl::get_autograd_meta(*tensor)) {
