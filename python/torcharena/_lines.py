@@ -12,6 +12,8 @@ class Line(NamedTuple):
     function: str
 
     def __str__(self) -> str:
+        if cell := _notebook_cell(self.file):
+            return f"{cell}:{self.number}"
         try:
             file = self.file.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
         except OSError:
@@ -21,6 +23,15 @@ class Line(NamedTuple):
     @property
     def source(self) -> str:
         return linecache.getline(self.file, self.number).strip()
+
+
+def _notebook_cell(file: str) -> str | None:
+    """`In[3]`, for the temporary file that IPython named a cell by."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    compiler = getattr(get_shell and get_shell(), "compile", None)
+    name_of = getattr(compiler, "format_code_name", None)
+    name = name_of and name_of(file)
+    return name[1] if name else None
 
 
 def line_table(*rows: tuple[str, Line | None]) -> list[str]:

@@ -3,7 +3,9 @@
 import argparse
 import sys
 
-from .._loader import adapter, cache, checks
+from .._loader import checks
+
+RUN_FLAGS_WITH_VALUES = ("--json", "--html", "--every", "--limit", "--suppress")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -12,14 +14,24 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="watch a program and report what kept growing",
+        help="watch a program, and report its peak and what kept growing",
         usage="torcharena run [options] (SCRIPT | -m MODULE) [ARGS ...]",
-        description="Runs a program unchanged, releases nothing, and reports on stderr at its end.",
+        description="Runs a program as python does, releases nothing, and reports on stderr at "
+        "its end. SCRIPT may also be a folder or a zip file with a __main__.py.",
         allow_abbrev=False,
     )
     run.add_argument("--json", metavar="FILE", help="also write the report as JSON")
     run.add_argument("--html", metavar="FILE", help="also write the report as a web page")
-    run.add_argument("--limit", metavar="SIZE", help="a budget for CPU tensors, such as 2GiB")
+    run.add_argument(
+        "--every", metavar="SECONDS", type=float, help="rewrite those files as the program runs"
+    )
+    run.add_argument(
+        "--limit",
+        metavar="[DEVICE=]SIZE",
+        action="append",
+        default=[],
+        help="a budget, such as 2GiB for the CPU or cuda=20GiB for each GPU; repeatable",
+    )
     run.add_argument("--fail-on-leak", action="store_true", help="exit with 23 if anything grew")
     run.add_argument("--stacks", action="store_true", help="record the call stack of each birth")
     run.add_argument(
@@ -27,10 +39,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         action="append",
         default=[],
-        help="leave out leaks whose file or holder contains this; * matches any text",
+        help="leave out leaks whose file, function or holder has this; * matches any text",
     )
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
     doctor = commands.add_parser("doctor", help="check this installation and run a self-test")
     doctor.add_argument(
@@ -52,20 +62,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    """The program's own arguments never reach argparse, which would drop or interpret some."""
+    if arguments[:1] != ["run"]:
+        return _parser().parse_args(arguments)
+    end = 1
+    while end < len(arguments) and arguments[end].startswith("-"):
+        if arguments[end] == "--" or arguments[end].startswith("-m"):
+            break
+        end += 2 if arguments[end] in RUN_FLAGS_WITH_VALUES else 1
+    options = _parser().parse_args(arguments[:end])
+    first, *rest = arguments[end:] or ["--"]
+    options.is_module = first.startswith("-m")
+    name = first.removeprefix("-m") if options.is_module else first
+    options.program = rest if first in ("--", "-m") else [name, *rest]
+    return options
+
+
 def main() -> int | str | None:
     """Returns what `sys.exit` takes."""
-    options = _parser().parse_args()
+    options = _parse(sys.argv[1:])
+    if options.command == "run":
+        from . import run
+
+        return run.main(options)
     if options.command == "doctor":
         from . import doctor
 
         return doctor.main(options.imports, options.json)
+    from .._loader import adapter, cache
+
     try:
         checks.check()
-        if options.command == "build-adapter":
-            print(cache.build(again=True) if options.force else adapter.find())
-            return 0
-        from . import run
+        print(cache.build(again=True) if options.force else adapter.find())
     except ImportError as error:
         print(f"torcharena: {error}", file=sys.stderr)
         return 2
-    return run.main(options)
+    return 0

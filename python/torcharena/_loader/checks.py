@@ -29,12 +29,23 @@ def torch_minor() -> tuple[int, int]:
     return (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
 
 
-def check() -> None:
-    """Imports torch, and raises `ImportError` with the remedy if no adapter can suit it."""
+def check_without_torch() -> None:
     if setting() not in SETTINGS:
         raise ImportError(f"TORCHARENA={setting()!r} is not known. Use off or poison, or unset it.")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise ImportError("torcharena needs the GIL. Use a Python that is not free-threaded.")
+
+
+def check_limit(limit: object) -> None:
+    """Raises what `arena(limit=limit)` would. Reading sizes needs neither torch nor an adapter."""
+    from .. import _native
+
+    _native.parse_limit(limit)
+
+
+def check() -> None:
+    """Imports torch, and raises `ImportError` with the remedy if no adapter can suit it."""
+    check_without_torch()
     oldest = "{}.{}".format(*OLDEST_TORCH)
     install = f"{sys.executable} -m pip install 'torch>={oldest}'"
     try:

@@ -29,11 +29,13 @@ pub(crate) struct History {
     arenas: Vec<ArenaTotals>,
 }
 
-/// Call it once, at the end of the block.
 pub(crate) fn take(arena: &Arena) -> Option<History> {
     let recorder = arena.recorder.as_ref()?;
-    arena.record_pass();
-    let mut rows = recorder.take_rows();
+    let mut rows = recorder.rows();
+    // An arena adds its own row only as it finishes.
+    if !rows.iter().any(|row| row.line == arena.site.line) {
+        rows.push(arena.this_pass());
+    }
     rows.sort_by_key(|row| (row.line != arena.site.line, row.line.id));
     let totals = rows.iter().map(|row| ArenaTotals {
         line: (&row.line).into(),

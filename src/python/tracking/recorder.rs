@@ -2,15 +2,21 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::options::{Options, Purpose};
 use crate::budget::Account;
 use crate::leaks::{Line, Timeline};
+use crate::os::wakeup;
+use crate::python::cpython::{self, Task};
+use crate::python::host::callbacks;
 use crate::scope::Stats;
 
 /// The totals of all passes at one line: a row of the report's arena tree.
+#[derive(Clone)]
 pub(crate) struct Row {
     pub(crate) line: Line,
     pub(crate) parent: Option<Line>,
@@ -79,7 +85,33 @@ impl Recorder {
         self.timeline.borrow().until_now(self.account.live())
     }
 
-    pub(crate) fn take_rows(&self) -> Vec<Row> {
-        self.rows.take().into_values().collect()
+    pub(crate) fn rows(&self) -> Vec<Row> {
+        self.rows.borrow().values().cloned().collect()
     }
+}
+
+static IS_CENSUS_WANTED: AtomicBool = AtomicBool::new(false);
+
+/// A hook is no place for a census, so it is left for the main thread's next instruction. If
+/// another thread asks, the main one may be asleep, and the reporter's thread is woken instead.
+#[cold]
+pub(super) fn request_census() {
+    struct Census;
+
+    impl Task for Census {
+        fn run(py: Python<'_>) -> PyResult<()> {
+            callbacks(py).census_is_due(py)
+        }
+    }
+
+    if wakeup::is_main_thread() {
+        cpython::run_soon::<Census>();
+    } else {
+        IS_CENSUS_WANTED.store(true, Relaxed);
+        wakeup::send();
+    }
+}
+
+pub(crate) fn take_census_request() -> bool {
+    IS_CENSUS_WANTED.swap(false, Relaxed)
 }
