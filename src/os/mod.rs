@@ -7,5 +7,9 @@ pub(crate) mod library;
 pub(crate) mod memory;
 pub(crate) mod process;
 #[cfg(extension)]
+pub(crate) mod sigterm;
+#[cfg(extension)]
 pub(crate) mod thread_exit;
 pub(crate) mod valgrind;
+#[cfg(extension)]
+pub(crate) mod wakeup;

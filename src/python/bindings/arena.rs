@@ -153,7 +153,6 @@ impl ArenaObject {
         census::take(py, &Subject::Arena { arena, globals })
     }
 
-    /// Call it once, at the end.
     fn _history(&self, py: Python<'_>) -> History {
         self.0.arena(py).and_then(|arena| history::take(&arena)).unwrap_or_default()
     }

@@ -7,6 +7,7 @@ mod arguments;
 mod functions;
 mod handle;
 mod limit;
+mod run;
 mod setup;
 
 use pyo3::prelude::*;
@@ -24,6 +25,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<History>()?;
     module.add_class::<Purpose>()?;
     host::add_classes(module)?;
+    run::register(module)?;
     setup::register(module)?;
     functions::register(module)
 }

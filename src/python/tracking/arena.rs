@@ -153,15 +153,20 @@ impl Arena {
 
     /// Adds this pass to the arena tree of the report that is being gathered, if one is.
     #[inline]
-    pub(crate) fn record_pass(&self) {
-        let Some(recorder) = &self.recorder else { return };
-        recorder.add(Row {
+    fn record_pass(&self) {
+        if let Some(recorder) = &self.recorder {
+            recorder.add(self.this_pass());
+        }
+    }
+
+    pub(crate) fn this_pass(&self) -> Row {
+        Row {
             line: self.site.line.clone(),
             parent: self.parent.borrow().as_ref().map(|parent| parent.site.line.clone()),
             name: self.options.name.clone(),
             passes: 1,
             totals: self.ledger.stats(),
-        });
+        }
     }
 }
 

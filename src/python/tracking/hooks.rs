@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 
 use super::births::{BIRTHS, record_birth};
-use super::{current, refusal, resize};
+use super::{current, recorder, refusal, resize};
 use crate::budget::{AccountId, Device, Payer, Refusal};
-use crate::python::cpython::{self, OnAllocation, OnDeath, Task, address};
-use crate::python::host::{ArenaError, callbacks, host};
+use crate::python::cpython::{self, OnAllocation, OnDeath, address};
+use crate::python::host::{ArenaError, host};
 use crate::sys::allocator::{self, Router};
 
 static INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -40,7 +40,7 @@ impl OnAllocation for Hooks {
     fn allocated(tensor: &Bound<'_, PyAny>) {
         // SAFETY: `dying` removes the record.
         if unsafe { record_birth(tensor.py(), address(tensor), false) } {
-            cpython::run_soon::<Census>();
+            recorder::request_census();
         }
     }
 }
@@ -65,13 +65,5 @@ impl Router for Hooks {
 
     fn elaborate(account: AccountId, device: Device) -> Option<String> {
         cpython::if_gil_is_held(|py| refusal::largest_lines(py, account, device))
-    }
-}
-
-struct Census;
-
-impl Task for Census {
-    fn run(py: Python<'_>) -> PyResult<()> {
-        callbacks(py).census_is_due(py)
     }
 }

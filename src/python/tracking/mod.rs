@@ -8,7 +8,7 @@ pub(crate) mod current;
 pub(crate) mod generation;
 pub(crate) mod hooks;
 mod options;
-mod recorder;
+pub(crate) mod recorder;
 pub(crate) mod refusal;
 mod resize;
 mod site;
