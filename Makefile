@@ -23,7 +23,7 @@ SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src extension -type f)
 MATRIX_PYTHONS := $(sort $(foreach cell,$(MATRIX),$(firstword $(subst /, ,$(cell)))))
 EXAMPLE_SOURCES := $(wildcard examples/sparse_solve/*.toml examples/sparse_solve/src/*)
 
-.PHONY: setup demo test test-rust test-python test-slow test-matrix test-wheels \
+.PHONY: setup demo test test-rust test-python test-cuda test-slow test-matrix test-wheels \
 	show-matrix test-pythons test-install lint lint-workflows bench bench-rust sanitize soak \
 	stress example-digits example-resnet18
 
@@ -66,6 +66,10 @@ test-rust: $(VENV)/.dependencies
 
 test-python: setup $(VENV)/.sparse_solve
 	$(PY) -m pytest -m "not slow"
+
+# On a GPU if there is one, and otherwise on a test double of CUDA.
+test-cuda: setup
+	tests/cuda/with-cuda $(PY) -m pytest tests/cuda
 
 # These download models from huggingface.co, or compile with Inductor.
 test-slow: setup $(VENV)/.sparse_solve example-digits example-resnet18

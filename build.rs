@@ -15,7 +15,7 @@ fn main() {
     shim.cpp(true).std("c++20").debug(false).flag("-fvisibility=hidden");
     system_include(&mut shim, &include);
     system_include(&mut shim, &include.join("torch/csrc/api/include"));
-    let mut sources = vec!["allocator", "tensor", "operator"];
+    let mut sources = vec!["allocator", "cuda", "loan", "tensor", "operator"];
     if has_interop {
         system_include(&mut shim, &python_include());
         sources.push("interop");

@@ -30,7 +30,7 @@ mod sys;
 pub use handles::call_from_python;
 pub use handles::{
     Element, Error, Handles, Layer, Model, Operator, Optimizer, Resource, Result, Scope, Sendable,
-    Shared, Tensor, manual_seed, no_grad, scope, scope_with_limit, trim,
+    Shared, Tensor, manual_seed, no_grad, scope, scope_with_limit, scope_with_limits, trim,
 };
 pub use scope::Stats;
 pub use tch::{self, Device, Kind};

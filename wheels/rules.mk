@@ -53,7 +53,7 @@ $(BUILD)/adapters/torch-%.so: $(wildcard src/sys/shim/* wheels/*) $(LOADER)/comp
 		-isystem $(DOWNLOADS)/headers/torch-$* \
 		-isystem $(DOWNLOADS)/headers/torch-$*/torch/csrc/api/include \
 		-isystem $(OLDEST_PYTHON)/include/python3.11 \
-		-L $(BUILD)/stand-ins -Wl,--no-as-needed $(LIBRARIES:%=-l%) -o $@
+		-L $(BUILD)/stand-ins -Wl,--no-as-needed $(LIBRARIES:%=-l%) -ldl -o $@
 
 # An empty library gives an adapter the name to ask for. `import torch` has loaded the real one.
 $(BUILD)/stand-ins/lib%.so: | $(GNU)-g++

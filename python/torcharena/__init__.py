@@ -17,6 +17,7 @@ __all__ = [
     "ArenaError",
     "ArenaStats",
     "ArenaWarning",
+    "Budget",
     "LeakError",
     "LeakWarning",
     "Owned",
@@ -39,6 +40,7 @@ __all__ = [
 if _typing.TYPE_CHECKING or not _checks.is_command_line():
     from ._api import (
         ArenaStats,
+        Budget,
         Owned,
         ProcessStats,
         Resource,

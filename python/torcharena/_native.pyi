@@ -21,6 +21,7 @@ from ._lines import Line
 __all__ = [
     "Arena",
     "ArenaTotals",
+    "Budget",
     "Cause",
     "Fate",
     "Finding",
@@ -30,6 +31,7 @@ __all__ = [
     "PinnedBy",
     "Purpose",
     "ReleaseRecord",
+    "Watchers",
     "after_fork_in_child",
     "birth_count",
     "connect",
@@ -162,6 +164,7 @@ class _Callbacks(Protocol):
     def drop_native_state(self, module: torch.nn.Module, line: Line, /) -> None: ...
     def check_for_leaks(self, block: Any, /) -> None: ...
     def census_is_due(self) -> None: ...
+    def watch_executors(self) -> None: ...
     def frame_callback(self) -> object: ...
 
 @type_check_only
@@ -182,6 +185,26 @@ class _Host(Protocol):
     internal_paths: Sequence[str]
     library_paths: Sequence[str]
     callbacks: _Callbacks
+
+@disjoint_base
+class Budget:
+    def __new__(cls, limit: _Limit | None, *, name: str | None = None) -> Self: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        _class: type[BaseException] | None,
+        error: BaseException | None,
+        _traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+    def _stats(self, device: object) -> tuple[int, int, int]: ...
+
+@final
+class Watchers:
+    @staticmethod
+    def find() -> Watchers | None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_outcome: object) -> None: ...
 
 @disjoint_base
 class Arena:

@@ -34,6 +34,7 @@ impl Account {
     }
 
     /// As [`Self::live_on`] the CPU.
+    #[cfg(extension)]
     #[inline]
     pub(crate) fn live(&self) -> usize {
         self.live_on(Device::CPU)

@@ -5,6 +5,7 @@
 //! each block holds a [`Charge`] on them. `tree` does the sums.
 
 mod account;
+pub(crate) mod by_address;
 mod charge;
 mod device;
 mod forest;
@@ -24,20 +25,20 @@ mod total;
 mod tree;
 
 pub(crate) use account::{Account, Budget};
-#[allow(unused_imports)]
 pub(crate) use charge::{Charge, Reservation};
 pub(crate) use device::Device;
 pub(crate) use limits::Limits;
 pub(crate) use payer::{Failure, Payer};
 pub(crate) use refusal::{AccountId, Refusal};
 pub(crate) use shards::{AccountsLocked, lock_accounts};
+pub(crate) use shared::Entry;
 #[cfg(extension)]
 #[allow(unused_imports)]
 pub(crate) use {
     leftover::{Leftover, Pass},
     observer::Observer,
     refusal::OverLimit,
-    shared::{Entry, SharedBudget},
+    shared::SharedBudget,
     size::{Bytes, parse_size},
     total::Total,
 };

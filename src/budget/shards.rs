@@ -9,6 +9,7 @@ use std::array;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::by_address;
 use super::device::Device;
 use super::forest::Forest;
 use super::lock::{Guard, SpinLock};
@@ -61,9 +62,13 @@ impl AccountId {
 
 /// While it lives, no account is in the middle of a change, and none can start one.
 pub(crate) struct AccountsLocked {
+    _table: Guard<'static, by_address::Table>,
     _guards: [Guard<'static, Forest>; SHARDS],
 }
 
 pub(crate) fn lock_accounts() -> AccountsLocked {
-    AccountsLocked { _guards: array::from_fn(|shard| FORESTS[shard].lock()) }
+    AccountsLocked {
+        _table: by_address::TABLE.lock(),
+        _guards: array::from_fn(|shard| FORESTS[shard].lock()),
+    }
 }

@@ -1,7 +1,7 @@
 //! Budgets that many threads and tasks draw on at once, beside their own arenas' accounts.
 
 // Only Python has them, but every charge must allow for them.
-#![allow(dead_code)]
+#![cfg_attr(not(extension), expect(dead_code))]
 
 use std::iter;
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use super::refusal::AccountId;
 
 pub(crate) struct SharedBudget {
     budget: Budget,
-    /// As a message starts.
-    pub(crate) description: String,
+    /// As a message starts. `None` for one that only watches what passes an arena's limit by.
+    pub(crate) description: Option<String>,
     refusals: [AtomicU64; Device::COUNT],
 }
 
 impl SharedBudget {
-    pub(crate) fn new(limits: &Limits, description: String) -> Self {
+    pub(crate) fn new(limits: &Limits, description: Option<String>) -> Self {
         let budget = Budget::under(AccountId::SHARED_ROOT, limits, None);
         Self { budget, description, refusals: [const { AtomicU64::new(0) }; Device::COUNT] }
     }
@@ -54,6 +54,15 @@ impl Entry {
         // Closed ones are left out, or a task that starts its successor would grow an endless chain.
         let outer = around.and_then(Self::innermost_open).cloned();
         Arc::new(Self { budget, outer, is_open: AtomicBool::new(true) })
+    }
+
+    /// An entry that stands for all of these budgets, inside `around`.
+    pub(crate) fn joining<'a>(
+        budgets: impl Iterator<Item = &'a Arc<SharedBudget>>,
+        around: Option<&Arc<Self>>,
+    ) -> Option<Arc<Self>> {
+        budgets
+            .fold(around.cloned(), |around, it| Some(Self::open(Some(it.clone()), around.as_ref())))
     }
 
     pub(crate) fn close(&self) {

@@ -24,5 +24,5 @@ pub use layer::Layer;
 pub use model::{Model, Optimizer};
 pub use operator::Operator;
 pub use resource::Resource;
-pub use scope::{Scope, scope, scope_with_limit, trim};
+pub use scope::{Scope, scope, scope_with_limit, scope_with_limits, trim};
 pub use tensor::{Sendable, Shared, Tensor, manual_seed, no_grad};

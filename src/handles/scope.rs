@@ -4,12 +4,16 @@ use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 
-use super::Result;
+use tch::Device;
+
 use super::escape::{Destination, Handles};
-use crate::budget::{Budget, Payer, Refusal};
+use super::{Error, Result};
+use crate::budget::{self, Budget, Limits, Payer, Refusal};
 use crate::pool;
 use crate::scope::{Ledger, Region, Stats, paying_with, with_current};
 use crate::sys::allocator::{self, Router};
+use crate::sys::cuda;
+use crate::sys::loan::{Lending, Loan};
 
 /// Makes handles that live for `'scope`, and can pass them on to `'parent`.
 ///
@@ -26,7 +30,7 @@ pub struct Scope<'scope, 'parent: 'scope> {
 pub fn scope<R>(
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'static>) -> Result<R>,
 ) -> Result<R> {
-    open(None, None, body)
+    open(None, &Limits::default(), body)
 }
 
 /// As [`scope`], but an allocation that would take it and its children past `bytes` of CPU
@@ -35,7 +39,16 @@ pub fn scope_with_limit<R>(
     bytes: usize,
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'static>) -> Result<R>,
 ) -> Result<R> {
-    open(None, Some(bytes), body)
+    open(None, &Some(bytes).into(), body)
+}
+
+/// As [`scope_with_limit`], with a limit for each of some devices. One that the machine lacks is
+/// ignored, and one of a kind that cannot be counted is an error.
+pub fn scope_with_limits<R>(
+    limits: &[(Device, usize)],
+    body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'static>) -> Result<R>,
+) -> Result<R> {
+    open(None, &by_device(limits)?, body)
 }
 
 /// Gives idle pool memory back to the operating system now. Otherwise it goes within three seconds.
@@ -49,7 +62,7 @@ impl<'scope, 'parent> Scope<'scope, 'parent> {
         &self,
         body: impl for<'inner> FnOnce(&'inner Scope<'inner, 'scope>) -> Result<R>,
     ) -> Result<R> {
-        open(Some(self.region.clone()), None, body)
+        open(Some(self.region.clone()), &Limits::default(), body)
     }
 
     /// As [`nested`](Self::nested), with a limit as in [`scope_with_limit`].
@@ -58,7 +71,16 @@ impl<'scope, 'parent> Scope<'scope, 'parent> {
         bytes: usize,
         body: impl for<'inner> FnOnce(&'inner Scope<'inner, 'scope>) -> Result<R>,
     ) -> Result<R> {
-        open(Some(self.region.clone()), Some(bytes), body)
+        open(Some(self.region.clone()), &Some(bytes).into(), body)
+    }
+
+    /// As [`nested`](Self::nested), with limits as in [`scope_with_limits`].
+    pub fn nested_with_limits<R>(
+        &self,
+        limits: &[(Device, usize)],
+        body: impl for<'inner> FnOnce(&'inner Scope<'inner, 'scope>) -> Result<R>,
+    ) -> Result<R> {
+        open(Some(self.region.clone()), &by_device(limits)?, body)
     }
 
     /// Hands a handle, or a tuple, vector or map of them, to the parent scope.
@@ -71,35 +93,69 @@ impl<'scope, 'parent> Scope<'scope, 'parent> {
         handles.move_to(&Destination::Nowhere)
     }
 
-    /// The scope's figures so far.
+    /// The scope's figures so far, with the CPU's bytes.
     pub fn stats(&self) -> Stats {
         self.region.ledger.stats()
     }
+
+    /// As [`stats`](Self::stats), with the bytes on `device`.
+    pub fn stats_on(&self, device: Device) -> Result<Stats> {
+        Ok(self.region.ledger.stats_on(countable(device)?))
+    }
+}
+
+fn countable(device: Device) -> Result<budget::Device> {
+    let counted = match device {
+        Device::Cpu => Ok(budget::Device::CPU),
+        Device::Cuda(index) => match cuda::why_uncounted() {
+            Some(reason) => Err(reason),
+            None => budget::Device::cuda(index).ok_or("torch has no such device"),
+        },
+        _ => Err("only the CPU and CUDA can be"),
+    };
+    counted.map_err(|reason| Error::Invalid(format!("{device:?} cannot be counted: {reason}")))
+}
+
+fn by_device(sizes: &[(Device, usize)]) -> Result<Limits> {
+    allocator::install::<CurrentScope>();
+    let mut limits = Limits::default();
+    for &(device, bytes) in sizes {
+        limits.set(countable(device)?, bytes);
+    }
+    Ok(limits)
+}
+
+/// Runs `work` so that what autograd's own threads allocate for it is this thread's to pay for.
+pub(super) fn lending_to_autograd<R>(work: impl FnOnce() -> R) -> R {
+    let lend = |budget: &Budget| Lending::begin(budget.into(), Vec::new());
+    let _lending = with_current(|budget| budget.filter(|_| cuda::has_started()).map(lend));
+    work()
 }
 
 fn open<'parent, R>(
     parent: Option<Rc<Region>>,
-    limit: Option<usize>,
+    limits: &Limits,
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'parent>) -> R,
 ) -> R {
     allocator::install::<CurrentScope>();
-    run(parent, limit, |scope| paying_with(&scope.region.ledger.budget, || body(scope)))
+    run(parent, limits, |scope| paying_with(&scope.region.ledger.budget, || body(scope)))
 }
 
 /// A scope that owns handles but leaves allocation as it is, to a Python arena for instance.
 pub(super) fn borrowing_the_allocator<R>(
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'static>) -> R,
 ) -> R {
-    run(None, None, body)
+    run(None, &Limits::default(), body)
 }
 
 /// Cleanup is here and not in a `Drop`, so that forgetting a value cannot skip it.
 fn run<'parent, R>(
     parent: Option<Rc<Region>>,
-    limit: Option<usize>,
+    limits: &Limits,
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'parent>) -> R,
 ) -> R {
-    let ledger = Ledger::new(with_current(|enclosing| Budget::open(enclosing, limit, None)));
+    let ledger =
+        Ledger::new(with_current(|enclosing| Budget::with_limits(enclosing, limits, None)));
     let scope =
         Scope { region: Region::new(ledger, parent), _scope: PhantomData, _parent: PhantomData };
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)));
@@ -115,7 +171,9 @@ pub(super) struct CurrentScope;
 impl Router for CurrentScope {
     #[inline]
     fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R {
-        with_current(|budget| work(budget.map(Payer::from).unwrap_or_default()))
+        // SAFETY: `work` cannot keep it.
+        let lent = || unsafe { Loan::current() }.map(Loan::payer);
+        with_current(|budget| work(budget.map(Payer::from).or_else(lent).unwrap_or_default()))
     }
 
     fn explain(_payer: Payer<'_>, refusal: Refusal) -> String {

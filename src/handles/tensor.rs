@@ -7,6 +7,7 @@ use std::rc::Rc;
 use tch::{Device, Kind};
 
 use super::escape::{Destination, Handles};
+use super::scope::lending_to_autograd;
 use super::{Error, Result, Scope};
 use crate::budget::Charge;
 use crate::scope::{Owner, Region, Release};
@@ -108,7 +109,7 @@ impl<'scope> Tensor<'scope> {
 
     /// Adds the gradient of this scalar to each leaf that it depends on.
     pub fn backward(&self) -> Result<()> {
-        Ok(self.owner.f_backward()?)
+        Ok(lending_to_autograd(|| self.owner.f_backward())?)
     }
 
     /// The gradient that [`backward`](Self::backward) has accumulated, if any.

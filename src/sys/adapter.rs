@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{allocator, graph, object, observer, tensor};
+use super::{allocator, cuda, graph, loan, object, observer, tensor};
 use crate::os::library::Library;
 
 /// Fails unless the adapter was compiled for `torch`, a major and a minor version. A neighbouring
@@ -20,7 +20,15 @@ pub(crate) fn load(path: &Path, torch: [u32; 2]) -> Result<(), String> {
     if [major, minor] != torch {
         return Err(format!("it was compiled for torch {major}.{minor}"));
     }
-    [allocator::bind, graph::bind, object::bind, observer::bind, tensor::bind]
-        .iter()
-        .try_for_each(|bind| bind(&adapter))
+    [
+        allocator::bind,
+        cuda::bind,
+        loan::bind,
+        graph::bind,
+        object::bind,
+        observer::bind,
+        tensor::bind,
+    ]
+    .iter()
+    .try_for_each(|bind| bind(&adapter))
 }

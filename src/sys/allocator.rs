@@ -1,4 +1,4 @@
-//! Installs the pool as libtorch's CPU allocator.
+//! Installs the pool as libtorch's CPU allocator, and the gate on its CUDA allocator.
 
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
@@ -67,6 +67,7 @@ pub(crate) fn install<R: Router>() {
         pool::configure(setting.trim().eq_ignore_ascii_case("poison"));
         // SAFETY: the callbacks may be called from any thread, for the life of the process.
         unsafe { ta_install_allocator(Callbacks::<R>::allocate, Callbacks::<R>::elaborate, free) };
+        super::cuda::install::<R>();
     });
 }
 

@@ -57,10 +57,12 @@ pub(crate) use assert_layout;
 #[cfg(extension)]
 pub(crate) mod adapter;
 pub(crate) mod allocator;
+pub(crate) mod cuda;
 #[cfg(extension)]
 pub(crate) mod graph;
 #[cfg(all(not(extension), feature = "interop"))]
 pub(crate) mod interop;
+pub(crate) mod loan;
 mod message;
 #[cfg(extension)]
 pub(crate) mod object;

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use crate::budget::{Charge, Device};
+use crate::budget::{Charge, Device, by_address};
 use crate::pool;
 
 shim! {
@@ -33,7 +33,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) storage: usize,
     storage_users: usize,
     pub(crate) storage_bytes: usize,
-    /// The pool's block, or 0.
+    /// The pool's block, an address on a GPU, or 0.
     block: usize,
     pub(crate) base: Option<Native<'a>>,
     /// A backward pass on another thread may be replacing it.
@@ -112,6 +112,7 @@ impl Facts<'_> {
     }
 
     /// `None` on a kind of device whose memory is not counted.
+    #[cfg(extension)]
     pub(crate) fn device(&self) -> Option<Device> {
         match usize::from(self.gpu).checked_sub(1) {
             Some(index) => Device::cuda(index),
@@ -123,10 +124,14 @@ impl Facts<'_> {
         self.storage_users == 1
     }
 
-    /// Runs `work` on what the storage is charged to, if the pool made it.
+    /// Runs `work` on what the storage is charged to, if anything. It may be under a lock.
     pub(crate) fn with_charge<R>(&self, work: impl FnOnce(&Charge) -> R) -> Option<R> {
-        // SAFETY: the tensor keeps the block alive.
-        (self.block != 0).then(|| unsafe { pool::with_charge(self.block, work) })?
+        match (self.block, self.gpu) {
+            (0, _) => None,
+            // SAFETY: the tensor keeps the block alive.
+            (block, 0) => unsafe { pool::with_charge(block, work) },
+            (address, _) => by_address::with_charge(address, work),
+        }
     }
 }
 
@@ -143,9 +148,13 @@ impl Facts<'_> {
         Some(self.python_object).filter(|&address| address != 0)
     }
 
-    /// The size of a storage outside the pool, as on a GPU, if this tensor alone holds it.
+    /// The size of a storage that no account has counted, if this tensor alone holds it.
     pub(crate) fn unpooled_bytes(&self) -> usize {
-        if self.is_storage_unshared() && self.block == 0 { self.storage_bytes } else { 0 }
+        if self.is_storage_unshared() && self.with_charge(|_| ()).is_none() {
+            self.storage_bytes
+        } else {
+            0
+        }
     }
 
     /// The bytes of its elements, which for a view may be far fewer than its storage's.

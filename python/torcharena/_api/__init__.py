@@ -15,11 +15,13 @@ from .blocks import (
     trim,
     unscoped,
 )
+from .budget import Budget
 from .handles import Owned, Resource, own
 from .leaks import leak_check
 
 __all__ = [
     "ArenaStats",
+    "Budget",
     "Owned",
     "ProcessStats",
     "Resource",

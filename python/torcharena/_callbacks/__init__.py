@@ -6,6 +6,7 @@ It may use `_errors` and all below that, and never the public API.
 import torch
 
 from .dry_run import mark_dry_run, warn_dry_run_close
+from .executors import watch_executors
 from .handles import closed_error, warn_unclosed
 from .leaks import census_is_due, check_for_leaks, warn_leak
 from .native_modules import drop_native_state
@@ -25,6 +26,7 @@ __all__ = [
     "warn_leak",
     "warn_once",
     "warn_unclosed",
+    "watch_executors",
 ]
 
 frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback

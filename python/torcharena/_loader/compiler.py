@@ -53,7 +53,7 @@ def compile_to(output: Path, environment: dict[str, str]) -> None:
     for root, option in (package, "-isystem"), (prefix, "-idirafter"):
         arguments += [f"{option}{root}/include", f"{option}{root}/include/torch/csrc/api/include"]
         arguments += [f"-L{root}/lib"]
-    arguments += [f"-l{name}" for name in LIBRARIES]
+    arguments += [f"-l{name}" for name in LIBRARIES] + ["-ldl"]
     try:
         command = [*shlex.split(compiler), *arguments]
         result = subprocess.run(

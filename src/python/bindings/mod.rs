@@ -4,6 +4,7 @@
 
 mod arena;
 mod arguments;
+mod budget;
 mod functions;
 mod handle;
 mod limit;
@@ -12,6 +13,7 @@ mod setup;
 
 use pyo3::prelude::*;
 
+use crate::python::block::Watchers;
 use crate::python::census::history::{ArenaTotals, History};
 use crate::python::host;
 use crate::python::owned::Handle;
@@ -20,6 +22,8 @@ use crate::python::tracking::Purpose;
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arena::ArenaObject>()?;
+    module.add_class::<budget::BudgetObject>()?;
+    module.add_class::<Watchers>()?;
     module.add_class::<ArenaTotals>()?;
     module.add_class::<Handle>()?;
     module.add_class::<History>()?;

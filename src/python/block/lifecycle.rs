@@ -5,11 +5,13 @@ use std::rc::Rc;
 
 use pyo3::prelude::*;
 
+use super::bypass::Watcher;
 use super::statement::Statement;
 use super::{exit, members, unenforced};
 use crate::python::cpython::{self, AnyThreadWithGil, Gil, ThisThread};
 use crate::python::host::{ArenaError, callbacks, host};
 use crate::python::owned::threads;
+use crate::python::tracking::budgets::{self, Cover};
 use crate::python::tracking::{Arena, Attachment, Options, Purpose, current, hooks};
 
 pub(crate) struct Block(Gil<Stage>);
@@ -29,6 +31,9 @@ struct Entered {
     statement: Statement,
     /// Held so that its address goes on naming this task.
     context: Py<PyAny>,
+    watcher: Option<Box<Watcher>>,
+    /// Hides the shared budgets around `unscoped()`.
+    screen: Option<Box<Cover>>,
 }
 
 impl Block {
@@ -70,7 +75,10 @@ impl Block {
         error: Option<&Bound<'py, PyAny>>,
         check: impl FnOnce() -> PyResult<()>,
     ) -> PyResult<Option<Rc<Arena>>> {
-        let Some(Entered { arena, statement, .. }) = self.leave(py)? else { return Ok(None) };
+        let Some(Entered { arena, statement, watcher, screen, .. }) = self.leave(py)? else {
+            return Ok(None);
+        };
+        screen.map_or(Ok(()), |screen| screen.end(py))?;
         if arena.options.purpose == Purpose::Unscoped || arena.is_inherited() {
             return Ok(None);
         }
@@ -80,6 +88,7 @@ impl Block {
             _ => Ok(()),
         };
         finish(py, &arena);
+        let bypass = watcher.map_or(Ok(None), |watcher| watcher.finish(py, &arena));
         failures.add(threads::run_deferred(py));
         failures.into_result(py, error)?;
         checked?;
@@ -87,7 +96,7 @@ impl Block {
             return Ok(None);
         }
         if !arena.options.limit.by_device.is_empty() {
-            unenforced::warn(py, &arena)?;
+            unenforced::warn_at_end(py, &arena, bypass?)?;
         }
         Ok(Some(arena))
     }
@@ -149,8 +158,14 @@ impl Entered {
         }
         threads::register(py)?;
         let context = ThisThread::context(py)?.unbind();
+        unenforced::warn_if_uncountable(py, &options.limit, &statement.line)?;
+        let watcher = Watcher::start(py, &options, &statement)?.map(Box::new);
+        // A suspended generator would go on hiding the budgets from its consumer.
+        let hides = options.purpose == Purpose::Unscoped && statement.generator.is_none();
+        let screen = (hides && budgets::any_is_open()).then(|| Cover::begin(py, None, None));
+        let screen = screen.transpose()?.map(Box::new);
         let arena = current::open(py, options, &statement.line, statement.attachment);
-        Ok(Self { arena, statement, context })
+        Ok(Self { arena, statement, context, watcher, screen })
     }
 
     fn stop_being_current(&self, py: Python<'_>) {

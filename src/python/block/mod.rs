@@ -3,6 +3,8 @@
 //! This is where it is decided what goes and what escapes. It may use every folder but `census`
 //! and `bindings`.
 
+mod budget;
+mod bypass;
 mod exit;
 mod free_graphs;
 mod lifecycle;
@@ -12,4 +14,6 @@ mod out_of_memory;
 mod statement;
 mod unenforced;
 
+pub(crate) use budget::BudgetBlocks;
+pub(crate) use bypass::Watchers;
 pub(crate) use lifecycle::{Block, Unscoped};

@@ -21,6 +21,8 @@ struct Mark {
 pub(super) struct Statement {
     pub(super) line: Line,
     pub(super) attachment: Attachment,
+    /// The call that it is in, if that is a generator's and not a context manager's.
+    pub(super) generator: Option<CallId>,
     /// For a plain `with arena():`, the case to be quick about: the call, and the statement's index.
     direct: Option<(CallId, usize)>,
     wrapped: Vec<Mark>,
@@ -79,6 +81,7 @@ impl Statement {
         Self {
             line,
             attachment: opener.map_or(Attachment::Floating, |opener| opener.0),
+            generator: opener.filter(|it| it.1.is_generator()).map(|it| it.2.call),
             direct,
             wrapped,
         }

@@ -1,15 +1,28 @@
-//! Warns, as a block ends, of memory that went past its limit without being refused.
+//! Warns of a limit that cannot refuse, or that memory went past without being refused.
 
 use pyo3::prelude::*;
 
 use crate::budget::{Account, Bytes, Device};
+use crate::leaks::Line;
 use crate::python::host::callbacks;
 use crate::python::tracking::{Arena, Limit};
+use crate::sys::cuda;
 
-pub(super) fn warn(py: Python<'_>, arena: &Arena) -> PyResult<()> {
+pub(super) fn warn_if_uncountable(py: Python<'_>, limit: &Limit, line: &Line) -> PyResult<()> {
+    let Some(reason) = limit.by_device.covers_cuda().then(cuda::why_uncounted).flatten() else {
+        return Ok(());
+    };
+    let text = format!("The limit on CUDA memory at {line} does nothing: {reason}.");
+    callbacks(py).warn_once(py, &text, line.into())
+}
+
+/// `bypass` is what the arena's watcher found.
+pub(super) fn warn_at_end(py: Python<'_>, arena: &Arena, bypass: Option<String>) -> PyResult<()> {
     let (limit, account) = (&arena.options.limit, arena.account());
     let dry_run = || arena.options.dry_run.then(|| in_dry_run(limit, account))?;
-    let Some(problem) = dry_run().or_else(|| on_unnamed_gpu(limit, account)) else { return Ok(()) };
+    let Some(problem) = bypass.or_else(dry_run).or_else(|| on_unnamed_gpu(limit, account)) else {
+        return Ok(());
+    };
     let text = format!("{} {problem}", arena.describe());
     callbacks(py).warn_once(py, &text, (&arena.site.line).into())
 }
@@ -27,7 +40,7 @@ fn in_dry_run(limit: &Limit, account: &Account) -> Option<String> {
     })
 }
 
-pub(crate) fn on_unnamed_gpu(limit: &Limit, account: &Account) -> Option<String> {
+pub(super) fn on_unnamed_gpu(limit: &Limit, account: &Account) -> Option<String> {
     let size = limit.by_device.on(Device::CPU).filter(|_| limit.names_no_device)?;
     let gpu = account.devices().into_iter().skip(1).find(|&gpu| account.peak_on(gpu) > size)?;
     let size = Bytes(size).to_string().replace(".0 ", "").replace(' ', "");

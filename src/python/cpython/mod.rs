@@ -6,6 +6,7 @@
 mod bytecode;
 mod calls;
 mod code;
+mod context;
 mod frame;
 mod gil;
 mod line_table;
@@ -20,6 +21,7 @@ pub(crate) use calls::{
     OnReturn, count_calls, forget_other_threads_calls, is_being_changed, is_in_call,
 };
 pub(crate) use code::{Code, CodeFolders, Origin, Role, first_line, prepare};
+pub(crate) use context::ContextVariable;
 pub(crate) use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
 pub(crate) use gil::{
     AnyThreadWithGil, CollectorPaused, Gil, collector_is_enabled, from_hook, if_gil_is_held,

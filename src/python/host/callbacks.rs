@@ -62,6 +62,8 @@ callbacks! {
     fn check_for_leaks(block: &Bound<'_, PyAny>) -> PyResult<()>;
     /// Tells `torcharena run` that memory has grown enough for another look.
     fn census_is_due() -> PyResult<()>;
+    /// Makes thread pools pass on the watchers of limited arenas.
+    fn watch_executors() -> PyResult<()>;
     /// What Dynamo runs on this thread's frames, if it is compiling them.
     fn frame_callback() -> PyResult<Option<Py<PyAny>>>;
 }

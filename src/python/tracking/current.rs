@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{mem, ptr};
@@ -13,12 +14,13 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::arena::{Arena, Attachment};
-use super::generation;
 use super::options::{Options, Purpose};
 use super::stack::Stack;
-use crate::budget::{AccountId, Payer};
+use super::{budgets, generation, loans};
+use crate::budget::{AccountId, Entry, Payer};
 use crate::leaks::Line;
 use crate::python::cpython::ThisThread;
+use crate::sys::loan::Loan;
 
 /// A thread's arenas, for each `contextvars` context.
 #[derive(Default)]
@@ -94,12 +96,54 @@ fn with_arenas<R>(work: impl FnOnce(&mut ThreadArenas) -> R) -> Option<R> {
 /// Runs `work` on who pays for what is allocated here. It needs no GIL, and must not run Python code.
 #[inline]
 pub(crate) fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R {
-    work(Payer { account: find(None).map(|arena| arena.account()), shared: None })
+    let mut joined = None;
+    // A limited arena's own work needs no watching.
+    let needs_budgets = |arena: &Arena| budgets::any_is_enforced() || !arena.account().is_limited();
+    let payer = match own_arena(None) {
+        Some(arena) if !budgets::any_is_open() || !needs_budgets(arena) => {
+            Payer { account: unless_unscoped(arena).map(|arena| arena.account()), shared: None }
+        }
+        None if OPEN.load(Relaxed) == 0 && !budgets::any_is_open() => Payer::default(),
+        // SAFETY: `work` runs no Python code, and cannot keep the payer.
+        own => unsafe { payer_from_all_sources(own, &mut joined) },
+    };
+    work(payer)
+}
+
+/// # Safety
+/// The result must not be used once this thread has run Python code, or returned to libtorch.
+#[inline(never)]
+unsafe fn payer_from_all_sources<'a>(
+    own: Option<&'a Rc<Arena>>,
+    joined: &'a mut Option<Arc<Entry>>,
+) -> Payer<'a> {
+    // SAFETY: passed on from the caller.
+    let lent = unsafe { Loan::current() }.map(Loan::payer);
+    let account = match (own, lent) {
+        (None, Some(lent)) => lent.account,
+        _ => own.or_else(whole_program).and_then(unless_unscoped).map(|arena| arena.account()),
+    };
+    let shared = match budgets::any_is_open() && !EXITING.load(Relaxed) {
+        // SAFETY: as above.
+        true => ThisThread::with(|thread| unsafe { budgets::current(thread, joined) }).flatten(),
+        false => None,
+    };
+    let shared = shared.or_else(|| lent?.shared).filter(|entry| entry.budgets().next().is_some());
+    Payer { account, shared }
 }
 
 #[inline]
 pub(super) fn arena(py: Python<'_>) -> Option<Rc<Arena>> {
-    find(Some(py)).cloned()
+    match own_arena(Some(py)) {
+        Some(own) => unless_unscoped(own).cloned(),
+        None if OPEN.load(Relaxed) == 0 => None,
+        None => loans::arena(py).unwrap_or_else(|| whole_program().cloned()),
+    }
+}
+
+#[inline(always)]
+fn unless_unscoped(arena: &Rc<Arena>) -> Option<&Rc<Arena>> {
+    (arena.options.purpose != Purpose::Unscoped).then_some(arena)
 }
 
 /// Names the current arena, or the one around it, that has this account. It needs no GIL.
@@ -117,12 +161,12 @@ fn whole_program<'a>() -> Option<&'a Rc<Arena>> {
 
 /// The result is valid until this thread next opens or closes an arena, or changes context.
 #[inline(always)]
-fn find<'a>(py: Option<Python<'_>>) -> Option<&'a Rc<Arena>> {
+fn own_arena<'a>(py: Option<Python<'_>>) -> Option<&'a Rc<Arena>> {
     if OPEN.load(Relaxed) == 0 {
         return None;
     }
     // SAFETY: as in `with_arenas`.
-    let own = match unsafe { ARENAS.get().as_mut() } {
+    match unsafe { ARENAS.get().as_mut() } {
         Some(arenas) if !arenas.is_empty() && !EXITING.load(Relaxed) => match py {
             Some(py) => arenas.innermost(ThisThread::attached(py)),
             None => ThisThread::with(
@@ -132,8 +176,7 @@ fn find<'a>(py: Option<Python<'_>>) -> Option<&'a Rc<Arena>> {
             .flatten(),
         },
         _ => None,
-    };
-    own.or_else(whole_program).filter(|arena| arena.options.purpose != Purpose::Unscoped)
+    }
 }
 
 /// Identifies this thread, or is 0 before it is registered.
@@ -186,5 +229,6 @@ pub(crate) fn stop_for_exit() {
 /// The forking thread may not hold the GIL, so its old arenas are left as they are.
 pub(crate) extern "C" fn after_fork_in_child() {
     generation::advance();
+    budgets::forget_generators();
     ARENAS.set(ptr::null_mut());
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 
 use super::births::{BIRTHS, record_birth};
-use super::{current, recorder, refusal, resize};
+use super::{backward, current, loans, recorder, refusal, resize};
 use crate::budget::{AccountId, Device, Payer, Refusal};
 use crate::python::cpython::{self, OnAllocation, OnDeath, address};
 use crate::python::host::{ArenaError, host};
@@ -28,6 +28,7 @@ fn install_once(py: Python<'_>) -> PyResult<()> {
         return Err(ArenaError::new_err("torch's tensor classes are not as expected"));
     }
     resize::undo_on_failure(py)?;
+    backward::lend_to_passes(py)?;
     allocator::install::<Hooks>();
     INSTALLED.store(true, Relaxed);
     Ok(())
@@ -60,7 +61,9 @@ impl Router for Hooks {
 
     fn explain(payer: Payer<'_>, refusal: Refusal) -> String {
         let shared = refusal.account().and_then(|account| payer.shared_budget(account));
-        shared.map_or_else(|| refusal::heading(refusal), |it| refusal.describe(&it.description))
+        let name = shared.and_then(|budget| budget.description.clone());
+        let name = name.or_else(|| loans::describe(refusal.account()?));
+        name.map_or_else(|| refusal::heading(refusal), |name| refusal.describe(&name))
     }
 
     fn elaborate(account: AccountId, device: Device) -> Option<String> {

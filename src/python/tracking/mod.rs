@@ -3,10 +3,13 @@
 //! It records and counts, and releases nothing. It may use `host` and `cpython`.
 
 mod arena;
+mod backward;
 mod births;
+pub(crate) mod budgets;
 pub(crate) mod current;
 pub(crate) mod generation;
 pub(crate) mod hooks;
+pub(crate) mod loans;
 mod options;
 pub(crate) mod recorder;
 pub(crate) mod refusal;

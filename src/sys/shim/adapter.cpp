@@ -3,8 +3,10 @@
 #define TA_API extern "C" __attribute__((visibility("default")))
 
 #include "allocator.cpp"
+#include "cuda.cpp"
 #include "graph.cpp"
 #include "interop.cpp"
+#include "loan.cpp"
 #include "observer.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"

@@ -66,7 +66,10 @@ TA_API const char* ta_tensor_facts(const at::Tensor* tensor, Facts* facts) noexc
       facts->storage_users = storage.use_count();
       facts->resizable = bytes->resizable();
       if (data.get_deleter() == &free_block) facts->block = data.get_context();
-      if (data.device().is_cuda()) facts->gpu = data.device().index() + 1;
+      if (data.device().is_cuda()) {
+        facts->gpu = data.device().index() + 1;
+        facts->block = data.get();
+      }
       if (data && !bytes->sym_nbytes().is_heap_allocated()) facts->storage_bytes = bytes->nbytes();
     }
     if (const auto* meta = autograd::impl::get_autograd_meta(*tensor)) {

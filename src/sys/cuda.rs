@@ -1,0 +1,108 @@
+//! Counts and limits what torch's CUDA allocator hands out.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::allocator::{Refused, Router};
+use crate::budget::{Device, Reservation, by_address};
+
+/// Torch's caching allocator rounds each request up to this.
+const GRANULE: usize = 512;
+/// Torch has an error of its own for a larger request.
+const LARGEST_REQUEST: usize = 1 << 60;
+
+/// Mirrors `Gate` in cuda.cpp. A deleter crosses as its address.
+#[repr(C)]
+struct Gate {
+    reserve: extern "C" fn(usize, &mut MaybeUninit<Reservation>, &mut Refused) -> bool,
+    settle: unsafe extern "C" fn(*mut Reservation, usize, usize),
+    forget: extern "C" fn(usize) -> usize,
+}
+
+assert_layout!(Gate, 24, reserve: 0, settle: 8, forget: 16);
+const _: () = assert!(size_of::<Reservation>() == 24, "`Reserved` in cuda.cpp holds one");
+
+/// Mirrors `Coverage` in cuda.cpp, which makes its values.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+#[expect(dead_code)]
+enum Coverage {
+    NoCuda,
+    Counted,
+    Uncounted,
+}
+
+shim! {
+    fn ta_install_cuda_gate(gate: *const Gate);
+    fn ta_cuda_coverage() -> Coverage;
+    fn ta_cuda_has_started() -> bool;
+    fn ta_current_cuda_device() -> i32;
+}
+
+/// Call it once. It starts nothing, and does nothing where torch has no CUDA.
+pub(super) fn install<R: Router>() {
+    let gate = Gate { reserve: Callbacks::<R>::reserve, settle: Callbacks::<R>::settle, forget };
+    // SAFETY: the callbacks may be called from any thread, for the life of the process.
+    unsafe { ta_install_cuda_gate(&gate) };
+}
+
+/// Why a limit on CUDA memory would do nothing, if it would.
+pub(crate) fn why_uncounted() -> Option<&'static str> {
+    // SAFETY: it has no preconditions.
+    (unsafe { ta_cuda_coverage() } == Coverage::Uncounted)
+        .then_some("this torch's GPU allocator is not one whose memory can be counted, as on ROCm")
+}
+
+/// Whether anything has been allocated on a GPU since the gate was installed.
+#[inline]
+pub(crate) fn has_started() -> bool {
+    // SAFETY: it has no preconditions.
+    unsafe { ta_cuda_has_started() }
+}
+
+struct Callbacks<R>(PhantomData<R>);
+
+impl<R: Router> Callbacks<R> {
+    extern "C" fn reserve(
+        bytes: usize,
+        reserved: &mut MaybeUninit<Reservation>,
+        refused: &mut Refused,
+    ) -> bool {
+        let attempt = || {
+            R::with_payer(|payer| {
+                if payer.is_nobody() || !(1..=LARGEST_REQUEST).contains(&bytes) {
+                    return None;
+                }
+                // SAFETY: this is inside an allocation.
+                let device = Device::cuda(unsafe { ta_current_cuda_device() }.try_into().ok()?)?;
+                let bytes = bytes.next_multiple_of(GRANULE);
+                let outcome = payer.pay(|| Reservation::new(payer, device, bytes));
+                outcome.map_err(|failure| refused.fill::<R>(payer, failure)).ok()
+            })
+        };
+        let reservation = catch_unwind(AssertUnwindSafe(attempt)).ok().flatten();
+        reservation.map(|reservation| reserved.write(reservation)).is_some()
+    }
+
+    /// # Safety
+    /// Call it once for each reservation that `reserve` wrote.
+    unsafe extern "C" fn settle(reserved: *mut Reservation, block: usize, deleter: usize) {
+        // SAFETY: promised by the caller.
+        let reservation = unsafe { reserved.read() };
+        drop(catch_unwind(AssertUnwindSafe(|| {
+            if block != 0 {
+                // The payer is looked up again, since torch may have run Python code meanwhile.
+                by_address::insert(
+                    block,
+                    R::with_payer(|payer| reservation.commit(payer)),
+                    deleter,
+                );
+            }
+        })));
+    }
+}
+
+extern "C" fn forget(block: usize) -> usize {
+    catch_unwind(|| by_address::remove(block)).ok().flatten().unwrap_or(0)
+}

@@ -1,0 +1,208 @@
+// Lets Rust admit and count CUDA memory, while torch's own allocator stays in charge of it.
+//
+// The gate takes over the allocator's methods in its vtable, so older storages pass it too. Frees are
+// heard through the report that the caching allocator sends to the profiler. That leaves each block
+// its deleter, which `record_stream` and cudagraph trees go by, and torch's trace tracker would slow
+// every later allocation down. All is found by name, so it needs no CUDA header or library.
+#include <c10/core/Allocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <algorithm>
+#include <array>
+
+#include "refusal.h"
+#include "relink.h"
+
+namespace torcharena {
+namespace cuda {
+
+// Room for a `Reservation` of Rust's.
+struct Reserved {
+  void* words[3];
+};
+
+// Mirrors `Gate` in cuda.rs.
+struct Gate {
+  // False without a message means that nobody pays.
+  bool (*reserve)(size_t bytes, Reserved* reserved, Refused* refused);
+  // A null block gives the bytes back.
+  void (*settle)(Reserved* reserved, void* block, c10::DeleterFnPtr replaced);
+  // Returns what `settle` was given as `replaced`.
+  c10::DeleterFnPtr (*forget)(void* block);
+};
+
+static_assert(sizeof(Gate) == 24);
+
+// Mirrors `Coverage` in cuda.rs.
+enum class Coverage : uint8_t { NoCuda, Counted, Uncounted };
+
+namespace {
+
+Gate rust;
+bool has_cuda;
+std::atomic<c10::Allocator*>* current_allocator;
+void** report_slot;
+std::atomic<bool> has_started;
+// The block that the caching allocator last handed to this thread.
+thread_local void* reported_block;
+
+// It runs under the device's lock, so before another thread can be given a freed address.
+void hear_report(void* block, int64_t bytes, size_t in_use, size_t cached, c10::Device device) {
+  if (bytes > 0) {
+    reported_block = block;
+  } else {
+    rust.forget(block);
+  }
+  c10::reportMemoryUsageToProfiler(block, bytes, in_use, cached, device);
+}
+
+bool hears_reports() {
+  return report_slot && std::atomic_ref(*report_slot).load() == reinterpret_cast<void*>(hear_report);
+}
+
+void free_unreported(void* block) {
+  if (const c10::DeleterFnPtr deleter = rust.forget(block)) deleter(block);
+}
+
+void free_wrapped(void* context) {
+  const std::unique_ptr<c10::DataPtr> data(static_cast<c10::DataPtr*>(context));
+  rust.forget(data->get());
+}
+
+// cudaMallocAsync, pluggable allocators and uncached blocks send no report, and none of them goes by
+// its deleter. Returns the deleter that Rust must keep.
+c10::DeleterFnPtr hear_of_free(c10::DataPtr& data) {
+  const c10::DeleterFnPtr deleter = data.get_deleter();
+  if (data.get() == data.get_context()) {
+    return data.compare_exchange_deleter(deleter, free_unreported) ? deleter : nullptr;
+  }
+  auto* inner = new c10::DataPtr(std::move(data));
+  data = c10::DataPtr(inner->get(), inner, free_wrapped, inner->device());
+  return nullptr;
+}
+
+c10::DeleterFnPtr hear_of_free(void*) { return nullptr; }  // `raw_delete` does
+void* address(const c10::DataPtr& data) { return data.get(); }
+void* address(void* block) { return block; }
+
+template <typename Stock>
+auto admit(c10::Allocator* self, size_t bytes, Stock stock) {
+  // A pluggable allocator may only be serving a `MemPool` its segments.
+  if (self != current_allocator->load(std::memory_order_relaxed)) return stock();
+  if (!has_started.load(std::memory_order_relaxed)) has_started = true;
+  Reserved reserved;
+  Refused refused{};
+  if (!rust.reserve(bytes, &reserved, &refused)) {
+    if (C10_UNLIKELY(refused.message)) throw LimitError({__func__, __FILE__, __LINE__}, refused);
+    return stock();
+  }
+  struct Settlement {
+    Reserved* reserved;
+    void* block = nullptr;
+    c10::DeleterFnPtr replaced = nullptr;
+    ~Settlement() { rust.settle(reserved, block, replaced); }
+  } settlement{&reserved};
+  reported_block = nullptr;
+  auto block = stock();
+  if (address(block) && hears_reports()) {
+    if (address(block) != reported_block) settlement.replaced = hear_of_free(block);
+    settlement.block = address(block);
+  }
+  return block;
+}
+
+#define PLUGGABLE "5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
+// Every allocator has these at the same places, and this is the one class that names its methods.
+constexpr std::array kMethods{
+    "_ZN" PLUGGABLE "8allocateEm",
+    "_ZN" PLUGGABLE "9raw_allocEm",
+    "_ZN" PLUGGABLE "21raw_alloc_with_streamEmP11CUstream_st",
+    "_ZN" PLUGGABLE "10raw_deleteEPv",
+};
+constexpr const char* kVtable = "_ZTVN" PLUGGABLE "E";
+#undef PLUGGABLE
+
+using Places = std::array<size_t, kMethods.size()>;
+
+// The gate on one class of allocator. By the Itanium ABI, a method is a function that takes `this`.
+template <int Number>
+struct Gated {
+  static inline void** vtable;
+  static inline std::array<void*, kMethods.size()> stock;
+
+  template <size_t Method, typename Result, typename... Rest>
+  static Result allocate(c10::Allocator* self, size_t bytes, Rest... rest) {
+    const auto call = reinterpret_cast<Result (*)(c10::Allocator*, size_t, Rest...)>(stock[Method]);
+    return admit(self, bytes, [&] { return call(self, bytes, rest...); });
+  }
+
+  static void raw_delete(c10::Allocator* self, void* block) {
+    if (self == current_allocator->load(std::memory_order_relaxed)) rust.forget(block);
+    reinterpret_cast<void (*)(c10::Allocator*, void*)>(stock[3])(self, block);
+  }
+
+  static void install(void** table, const Places& places) {
+    std::ranges::transform(places, stock.begin(), [&](size_t place) { return table[place]; });
+    const bool is_whole = overwrite(table + places[3], raw_delete) &&
+                          overwrite(table + places[2], allocate<2, void*, void*>) &&
+                          overwrite(table + places[1], allocate<1, void*>) &&
+                          overwrite(table + places[0], allocate<0, c10::DataPtr>);
+    if (is_whole) vtable = table;
+  }
+};
+
+using Default = Gated<0>;
+using Pluggable = Gated<1>;
+
+void** current_vtable() { return *reinterpret_cast<void***>(current_allocator->load()); }
+
+void* loaded(const char* library) { return dlopen(library, RTLD_LAZY | RTLD_NOLOAD); }
+
+void install() {
+  void *core = loaded("libc10_cuda.so"), *operators = loaded("libtorch_cuda.so");
+  // ROCm calls its devices "cuda" too.
+  has_cuda = core || loaded("libc10_hip.so");
+  if (!core || !operators) return;
+  void* global = dlsym(core, "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
+  void** slot = import_slot(core, "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE");
+  const std::span<void*> pluggable = exported_vtable(operators, kVtable);
+  Places places;
+  for (size_t method = 0; method < kMethods.size(); ++method) {
+    void* function = dlsym(operators, kMethods[method]);
+    if (!function || std::ranges::count(pluggable, function) != 1) return;
+    places[method] = std::ranges::find(pluggable, function) - pluggable.begin();
+  }
+  if (!global || !slot || !overwrite(slot, hear_report)) return;
+  report_slot = slot;
+  current_allocator = static_cast<std::atomic<c10::Allocator*>*>(global);
+  if (current_vtable() != pluggable.data()) Default::install(current_vtable(), places);
+  // `change_current_allocator` may put one in charge later.
+  Pluggable::install(pluggable.data(), places);
+}
+
+}  // namespace
+
+// Calls no CUDA function.
+TA_API void ta_install_cuda_gate(const Gate* gate) noexcept {
+  rust = *gate;
+  install();
+}
+
+TA_API Coverage ta_cuda_coverage() noexcept {
+  if (!has_cuda) return Coverage::NoCuda;
+  const bool is_gated = hears_reports() && (current_vtable() == Default::vtable ||
+                                            current_vtable() == Pluggable::vtable);
+  return is_gated ? Coverage::Counted : Coverage::Uncounted;
+}
+
+TA_API bool ta_cuda_has_started() noexcept { return has_started.load(std::memory_order_relaxed); }
+
+// For use inside an allocation, which starts CUDA anyway. Negative on failure.
+TA_API int32_t ta_current_cuda_device() noexcept {
+  int32_t index = -1;
+  guarded([&] { index = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index(); });
+  return index;
+}
+
+}  // namespace cuda
+}  // namespace torcharena

@@ -1,0 +1,63 @@
+/* A test double of the CUDA 13 runtime, driver and cuBLAS: enough for PyTorch's real caching
+ * allocator, streams, graphs and autograd threads to run with no GPU. Preload it.
+ *
+ * Copies and memsets work. Kernels do nothing, so computed values mean nothing.
+ * A device address faults if the host touches it: its bytes lie SPACE higher, in untouched pages.
+ *
+ *   CUDA_DOUBLE_DEVICES  number of devices (2)      CUDA_DOUBLE_MIB    capacity of each (1024)
+ */
+#define _GNU_SOURCE
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define MAX_DEVICES 8
+#define MAX_RANGES 65536
+#define SPACE ((size_t)1 << 41)
+#define GRAIN ((size_t)2 << 20)
+#define PAGE ((size_t)4096)
+
+static atomic_long calls, launches, waits;
+static atomic_int busy, has_context[MAX_DEVICES];
+static __thread int current;
+static __thread cudaError_t last_error;
+
+#define CALLED calls++
+/* Succeeds, after `effect`. */
+#define DOES(signature, effect) signature { CALLED; effect; return 0; }
+/* For functions that no included header declares. Their arguments are ignored. */
+#define IGNORED(name) int name() { CALLED; return 0; }
+
+static long setting(const char *name, long otherwise) {
+  const char *value = getenv(name);
+  return value ? atol(value) : otherwise;
+}
+static int device_count(void) {
+  long count = setting("CUDA_DOUBLE_DEVICES", 2);
+  return count > MAX_DEVICES ? MAX_DEVICES : count;
+}
+static size_t capacity(void) { return (size_t)setting("CUDA_DOUBLE_MIB", 1024) << 20; }
+static cudaError_t fail(cudaError_t error) { return last_error = error; }
+static void *token(void) { static atomic_long next = 0x1000; return (void *)(next += 16); }
+
+/* One translation unit, so that the parts share the above and export only CUDA's names. */
+#include "memory.c"
+#include "devices.c"
+#include "streams.c"
+#include "kernels.c"
+#include "libraries.c"
+
+/* For tests, through ctypes.CDLL(None). */
+long cuda_double_calls(void) { return calls; }
+long cuda_double_launches(void) { return launches; }
+long cuda_double_stream_waits(void) { return waits; }
+int cuda_double_has_context(int device) { return has_context[device]; }
+size_t cuda_double_used(int device) { return used[device]; }
+/* While set, no event completes, as if the device were far behind. */
+void cuda_double_set_busy(int value) { busy = value; }
