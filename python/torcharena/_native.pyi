@@ -22,6 +22,7 @@ __all__ = [
     "Arena",
     "ArenaTotals",
     "Budget",
+    "Capture",
     "Cause",
     "Fate",
     "Finding",
@@ -198,6 +199,13 @@ class Budget:
         /,
     ) -> None: ...
     def _stats(self, device: object) -> tuple[int, int, int]: ...
+
+@final
+class Capture:
+    def __new__(cls) -> Self: ...
+    def end(self) -> None: ...
+    @staticmethod
+    def any_is_open() -> bool: ...
 
 @final
 class Watchers:

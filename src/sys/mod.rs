@@ -68,6 +68,8 @@ mod message;
 pub(crate) mod object;
 #[cfg(extension)]
 pub(crate) mod observer;
+#[cfg(extension)]
+pub(crate) mod operands;
 #[cfg(not(extension))]
 pub(crate) mod operator;
 pub(crate) mod tensor;

@@ -1,4 +1,4 @@
-"""Release does not depend on the device."""
+"""Release does not depend on the device. `tests/cuda/test_release.py` repeats these on a GPU."""
 
 import pytest
 import torch
@@ -6,11 +6,12 @@ from torch import nn
 
 from torcharena import LeakError, ReleasedError, arena, is_released, leak_check, own
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-on_each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+
+@pytest.fixture
+def device():
+    return "meta"
 
 
-@on_each_device
 def test_locals_go(device):
     stored = []
     with arena() as block:
@@ -21,16 +22,14 @@ def test_locals_go(device):
         x.device
 
 
-@on_each_device
-def test_a_limit_refuses_on_the_cpu_what_it_lets_another_device_have(device):
+def test_a_limit_refuses_on_the_cpu_what_it_lets_an_uncounted_device_have():
     with arena(limit=1024) as block:
-        torch.ones(1000, 1000, device=device) + 1
+        torch.ones(1000, 1000, device="meta") + 1
         with pytest.raises(torch.OutOfMemoryError):
             torch.ones(1000, 1000)
     assert block.stats.peak_bytes <= 1024
 
 
-@on_each_device
 def test_models_close_and_graphs_are_freed(device):
     losses = []
     with own(nn.Linear(4, 4, device=device)) as model:
@@ -41,7 +40,6 @@ def test_models_close_and_graphs_are_freed(device):
     assert is_released(model.weight)
 
 
-@on_each_device
 def test_leaks_are_found(device):
     stored = []
     with pytest.raises(LeakError, match=r"stored\[0\]"), leak_check():
@@ -60,12 +58,3 @@ def test_other_layouts_are_released(convert):
     with arena() as block:
         x = convert(torch.eye(64))
     assert is_released(x) and block.stats.live_bytes < 1024
-
-
-@needs_gpu
-def test_gpu_memory_goes_at_the_end_of_the_block():
-    before = torch.cuda.memory_allocated()
-    with arena():
-        x = torch.ones(1 << 20, device="cuda")
-        assert torch.cuda.memory_allocated() > before
-    assert torch.cuda.memory_allocated() == before

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from support import MIB, isolated, mebibytes, place
-from torcharena import arena, keep
+from torcharena import ArenaWarning, arena, keep
 
 
 def test_the_error_has_the_request_the_limit_and_the_largest_lines():
@@ -113,3 +113,43 @@ def test_a_refused_resize_leaves_the_tensor_as_it_was(grow):
             grow(x)
         assert (x.shape, x.stride(), x.storage_offset()) == ((3, 3), (1, 4), 1)
         assert x.sum() == 54 and x.resize_(100).shape == (100,)
+
+
+@pytest.mark.parametrize("key", ["cpu", torch.device("cpu")])
+def test_a_mapping_limits_the_devices_that_it_names_and_ignores_absent_ones(key):
+    with arena(limit={key: "1MiB", "cuda": 1, "cuda:5": None}) as block:
+        torch.empty(1 << 18)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1 << 19)
+    assert block.stats_on("cpu") == block.stats and block.stats_on("cuda:5").peak_bytes == 0
+    with arena(limit={"cuda": 1}):
+        torch.empty(1 << 19)
+
+
+@pytest.mark.parametrize(
+    ("limit", "error", "cause"),
+    [
+        ({"gpu": 1}, ValueError, "'gpu' is not a device"),
+        ({"cuda:+1": 1}, ValueError, "not a device"),
+        ({torch.device("mps"): 1}, ValueError, "mps"),
+        ({0: 1}, TypeError, "device"),
+        ({"cpu": 1, torch.device("cpu"): 2}, ValueError, "twice"),
+        ({"cuda": "lots"}, ValueError, r"limit\['cuda'\]='lots'"),
+        (0.8, ValueError, "share"),
+    ],
+)
+def test_a_bad_mapping_or_share_names_its_cause(limit, error, cause):
+    with pytest.raises(error, match=cause):
+        arena(limit=limit)
+
+
+def test_a_computed_limit_is_rounded_down():
+    with arena(limit=0.8 * 5001), pytest.raises(torch.OutOfMemoryError, match="4001 bytes"):
+        torch.empty(4000, dtype=torch.uint8)
+        torch.empty(4001, dtype=torch.uint8)
+
+
+def test_a_size_in_the_place_of_the_name_warns_but_a_models_name_does_not():
+    with pytest.warns(ArenaWarning, match=r'arena\(limit="2GiB"\)'):
+        arena("2GiB")
+    arena("7B"), arena("125M"), arena("2"), arena("2GiB", limit="2GiB")

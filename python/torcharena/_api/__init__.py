@@ -3,7 +3,7 @@
 from .._loader import extension  # noqa: F401  # checks torch before anything else imports it
 
 # isort: split
-from . import host
+from . import cuda_graphs, host
 from .blocks import (
     ArenaStats,
     ProcessStats,
@@ -37,3 +37,4 @@ __all__ = [
 ]
 
 host.connect()
+cuda_graphs.follow()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from .._loader.extension import native
-from . import devices
+from . import cuda_graphs, devices
 
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -175,3 +175,4 @@ def stats(device: devices.Device = "cpu") -> ProcessStats:
 def trim() -> None:
     """Gives idle memory back to the operating system now, and torch's idle CUDA cache too."""
     native.trim()
+    cuda_graphs.empty_cache()

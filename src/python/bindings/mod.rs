@@ -5,6 +5,7 @@
 mod arena;
 mod arguments;
 mod budget;
+mod capture;
 mod functions;
 mod handle;
 mod limit;
@@ -17,12 +18,14 @@ use crate::python::block::Watchers;
 use crate::python::census::history::{ArenaTotals, History};
 use crate::python::host;
 use crate::python::owned::Handle;
+use crate::python::release::Capture;
 use crate::python::tracking::Purpose;
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arena::ArenaObject>()?;
     module.add_class::<budget::BudgetObject>()?;
+    module.add_class::<Capture>()?;
     module.add_class::<Watchers>()?;
     module.add_class::<ArenaTotals>()?;
     module.add_class::<Handle>()?;

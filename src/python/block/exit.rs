@@ -68,7 +68,8 @@ impl<'py> Exit<'_, 'py> {
             self.failures.add(outcome);
         }
         if options.free_graphs && !options.dry_run {
-            let survivors = self.members(|record| !record.is_handle);
+            let mut survivors = self.members(|record| !record.is_handle);
+            survivors.retain(|it| !release::may_be_in_a_graph(it));
             let cuts = Cuts::make(self.py, survivors, self.arena.first_node, &self.arena.site.line);
             // Locals that only the graph shared are the block's alone now.
             self.release_locals();
@@ -92,7 +93,8 @@ impl<'py> Exit<'_, 'py> {
         if self.arena.options.policy == Policy::None || self.arena.members.borrow().is_empty() {
             return;
         }
-        let counted = locals::count(self.py, self.arena, &self.statement.endings(self.py));
+        let mut counted = locals::count(self.py, self.arena, &self.statement.endings(self.py));
+        counted.retain(|local| !release::may_be_in_a_graph(&local.object));
         if self.arena.options.dry_run {
             return self.mark_locals(&counted);
         }
@@ -180,8 +182,9 @@ impl<'py> Exit<'_, 'py> {
             let object = BIRTHS.read(py).find(py, member)?.0;
             let is_unshared =
                 host::native(&object)?.facts().other_users() == 0 || is_lent(member.0);
-            (is_unshared && !release::may_back_an_array(&object) && is_member(&object, arena))
-                .then_some(object)
+            let is_pointed_to =
+                release::may_back_an_array(&object) || release::may_be_in_a_graph(&object);
+            (is_unshared && !is_pointed_to && is_member(&object, arena)).then_some(object)
         };
         // Freeing lets other threads move on, so all that can go now are marked first.
         self.force(&members.iter().copied().filter_map(if_free).collect::<Vec<_>>(), Cause::All);

@@ -3,10 +3,10 @@
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::dry_run;
 use super::in_use::{is_in_use, start_counting};
 use super::record::Reason;
 use super::tombstone::PendingRelease;
+use super::{captures, dry_run};
 use crate::python::cpython::{AnyThreadWithGil, CollectorPaused, Gil, OnReturn, address};
 use crate::python::host::{self, host};
 
@@ -27,12 +27,13 @@ struct AfterCall;
 impl OnReturn for AfterCall {
     #[inline]
     fn is_waiting(py: Python<'_>) -> bool {
-        has_pending(py) || dry_run::may_have_marks()
+        has_pending(py) || dry_run::may_have_marks() || captures::is_capturing()
     }
 
     /// The last call out finishes a release.
     fn returned(tensor: &Bound<'_, PyAny>) {
         dry_run::warn_if_marked(tensor);
+        captures::note_use(tensor);
         if let Err(error) = finish(tensor.py(), &[address(tensor)]) {
             error.write_unraisable(tensor.py(), None);
         }
@@ -59,6 +60,7 @@ pub(crate) fn may_back_an_array(object: &Bound<'_, PyAny>) -> bool {
 pub(crate) fn force(py: Python<'_>, tensors: &[Bound<'_, PyAny>], reason: &Reason) -> PyResult<()> {
     count_calls(py)?;
     let paused = CollectorPaused::new(py);
+    let has_held = captures::hold_for_graphs(py, tensors);
     for tensor in tensors {
         let pin_storage = may_back_an_array(tensor);
         if let Some(mut release) = PendingRelease::begin(tensor, reason.clone())? {
@@ -67,7 +69,8 @@ pub(crate) fn force(py: Python<'_>, tensors: &[Bound<'_, PyAny>], reason: &Reaso
         }
     }
     drop(paused);
-    finish(py, &tensors.iter().map(address).collect::<Vec<_>>())
+    finish(py, &tensors.iter().map(address).collect::<Vec<_>>())?;
+    if has_held { captures::warn_of_holding(py) } else { Ok(()) }
 }
 
 /// For releases that wait on a call which was not counted, and so will not finish them.

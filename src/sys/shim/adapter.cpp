@@ -8,5 +8,6 @@
 #include "interop.cpp"
 #include "loan.cpp"
 #include "observer.cpp"
+#include "operands.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"

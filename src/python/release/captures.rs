@@ -1,0 +1,114 @@
+//! Keeps release away from the memory of captured CUDA graphs, which know it by address alone.
+//!
+//! What operators and tensor methods were given during a capture is known to be in the graph. But a
+//! kernel can be handed any address, so all that was born before the capture ended may be.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use pyo3::prelude::*;
+
+use crate::python::cpython::{self, AnyThreadWithGil, Gil, address};
+use crate::python::host::{self, callbacks};
+use crate::python::reach::backward::grad_of;
+use crate::python::tracking::BIRTHS;
+use crate::sys::operands::{self, Operands};
+
+struct Graph {
+    operands: Operands,
+    /// The serial of the last birth before the capture ended.
+    last_birth: u64,
+}
+
+/// By the order of their captures.
+struct Graphs(BTreeMap<u64, Graph>);
+
+// SAFETY: the shim locks what other threads record in.
+unsafe impl AnyThreadWithGil for Graphs {}
+
+static GRAPHS: Gil<Graphs> = Gil::new(Graphs(BTreeMap::new()));
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+
+/// Stands for a graph from the start of its capture, for as long as it can be replayed.
+#[pyclass(frozen, module = "torcharena._native")]
+pub(crate) struct Capture(u64);
+
+impl Capture {
+    pub(crate) fn begin(py: Python<'_>) -> Self {
+        let graphs = &mut GRAPHS.write(py).0;
+        let number = graphs.last_key_value().map_or(0, |(last, _)| last + 1);
+        graphs.insert(number, Graph { operands: Operands::record(), last_birth: u64::MAX });
+        OPEN.fetch_add(1, Relaxed);
+        Self(number)
+    }
+
+    /// Ending twice is harmless.
+    pub(crate) fn end_capture(&self, py: Python<'_>) {
+        let graphs = &mut GRAPHS.write(py).0;
+        if let Some(graph) = graphs.get_mut(&self.0).filter(|it| it.operands.is_recording()) {
+            graph.operands.stop();
+            graph.last_birth = BIRTHS.read(py).serial;
+            OPEN.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        cpython::from_hook(|py| {
+            self.end_capture(py);
+            // Freeing a storage can run Python code, so the borrow ends first.
+            let graph = GRAPHS.write(py).0.remove(&self.0);
+            drop(graph);
+        });
+    }
+}
+
+#[inline]
+pub(crate) fn is_capturing() -> bool {
+    OPEN.load(Relaxed) != 0
+}
+
+/// For a tensor whose method has run. Triton's launchers call `data_ptr`, and no operator.
+pub(super) fn note_use(tensor: &Bound<'_, PyAny>) {
+    host::native(tensor).filter(|_| is_capturing()).map(operands::record);
+}
+
+/// Whether an arena must leave this member as it would be without arenas.
+#[inline]
+pub(crate) fn may_be_in_a_graph(member: &Bound<'_, PyAny>) -> bool {
+    let (py, graphs) = (member.py(), &GRAPHS.read(member.py()).0);
+    let Some(tensor) = (!graphs.is_empty()).then(|| host::native(member)).flatten() else {
+        return false;
+    };
+    let facts = tensor.facts();
+    // Pinned memory is not the pool's, and a graph cannot copy from any other host memory.
+    let is_reachable = !facts.is_on_cpu || facts.with_charge(|_| ()).is_none();
+    let birth = BIRTHS.read(py).get(address(member)).map_or(0, |record| record.serial);
+    graphs
+        .values()
+        .any(|it| (is_reachable && birth <= it.last_birth) || it.operands.contains(tensor))
+}
+
+/// The user has asked for these tensors to go. What a graph is known to use stays until it does.
+/// Says whether there was any.
+pub(super) fn hold_for_graphs(py: Python<'_>, tensors: &[Bound<'_, PyAny>]) -> bool {
+    let mut has_held = false;
+    for graph in GRAPHS.write(py).0.values_mut() {
+        for (object, tensor) in tensors.iter().filter_map(|it| Some((it, host::native(it)?))) {
+            for tensor in [Some(tensor), grad_of(object, &tensor.facts())].into_iter().flatten() {
+                if graph.operands.contains(tensor) {
+                    graph.operands.hold(tensor);
+                    has_held = true;
+                }
+            }
+        }
+    }
+    has_held
+}
+
+pub(super) fn warn_of_holding(py: Python<'_>) -> PyResult<()> {
+    let text = "A CUDA graph uses memory that is being released here, so that memory stays until \
+                the graph is reset or deleted.";
+    callbacks(py).warn_once(py, text, (&cpython::user_line(py, None)).into())
+}
