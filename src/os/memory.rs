@@ -2,6 +2,7 @@
 
 use std::{mem, ptr};
 
+pub(crate) const PAGE: usize = 4 << 10;
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// Reserves `len` bytes of inaccessible address space on a huge-page boundary, for good.
@@ -27,8 +28,7 @@ pub(crate) unsafe fn commit(start: usize, len: usize) -> bool {
 /// # Safety
 /// The range must lie in a reservation of the caller's, and hold nothing that will be read again.
 pub(crate) unsafe fn purge(start: usize, len: usize) {
-    let page = sysconf(libc::_SC_PAGESIZE);
-    let (first, end) = (start.next_multiple_of(page), (start + len) / page * page);
+    let (first, end) = (start.next_multiple_of(PAGE), (start + len) / PAGE * PAGE);
     if first < end {
         // SAFETY: the caller gives up the contents.
         unsafe { libc::madvise(first as _, end - first, libc::MADV_DONTNEED) };

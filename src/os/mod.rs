@@ -3,6 +3,8 @@
 //! It uses no other folder.
 
 #[cfg(extension)]
+pub(crate) mod imports;
+#[cfg(extension)]
 pub(crate) mod library;
 pub(crate) mod memory;
 pub(crate) mod process;

@@ -72,6 +72,8 @@ pub(crate) mod observer;
 pub(crate) mod operands;
 #[cfg(not(extension))]
 pub(crate) mod operator;
+#[cfg(extension)]
+pub(crate) mod storages;
 pub(crate) mod tensor;
 
 pub(crate) use message::Thrown;

@@ -10,6 +10,7 @@ use crate::budget::{AccountId, Device, Payer, Refusal};
 use crate::python::cpython::{self, OnAllocation, OnDeath, address};
 use crate::python::host::{ArenaError, host};
 use crate::sys::allocator::{self, Router};
+use crate::sys::storages;
 
 static INSTALLED: AtomicBool = AtomicBool::new(false);
 
@@ -29,6 +30,7 @@ fn install_once(py: Python<'_>) -> PyResult<()> {
     }
     resize::undo_on_failure(py)?;
     backward::lend_to_passes(py)?;
+    storages::use_installed_allocator().map_err(ArenaError::new_err)?;
     allocator::install::<Hooks>();
     INSTALLED.store(true, Relaxed);
     Ok(())
