@@ -437,3 +437,21 @@ def test_inference_mode_tensors_are_released():
         x = torch.ones(1)
     with pytest.raises(ReleasedError):
         x + 1
+
+
+@pytest.mark.parametrize("counts", [(1, 5, 2), (5, 1, 7), (3, 3, 0)])
+def test_what_escapes_many_arenas_belongs_to_each_in_turn(counts):
+    stored = []
+    with arena(release="all") as outer:
+        with arena() as middle:
+            for count in counts:
+                with arena(), arena():
+                    stored.extend(torch.ones(1) for _ in range(count))
+            del stored[1]
+            kept = keep(stored.pop(0))
+        assert middle.stats.escaped == len(stored) == sum(counts) - 2
+        assert middle.stats.kept == 1
+        assert not any(map(is_released, stored))
+    assert all(map(is_released, stored))
+    assert outer.stats.released == len(stored)
+    assert not is_released(kept)

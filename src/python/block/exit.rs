@@ -43,7 +43,7 @@ pub(super) fn release_members<'py>(
             clear_finished_frames(error);
         }
     }
-    if !arena.members.borrow().is_empty() {
+    if !arena.members.is_empty() {
         exit.run();
     }
     exit.failures
@@ -90,7 +90,7 @@ impl<'py> Exit<'_, 'py> {
     }
 
     fn release_locals(&mut self) {
-        if self.arena.options.policy == Policy::None || self.arena.members.borrow().is_empty() {
+        if self.arena.options.policy == Policy::None || self.arena.members.is_empty() {
             return;
         }
         let mut counted = locals::count(self.py, self.arena, &self.statement.endings(self.py));
@@ -157,7 +157,7 @@ impl<'py> Exit<'_, 'py> {
 
     fn release_all(&mut self) -> PyResult<()> {
         let py = self.py;
-        if self.arena.members.borrow().is_empty() {
+        if self.arena.members.is_empty() {
             return Ok(());
         }
         let owners = training::instances(py, &host(py).stateful)?;

@@ -11,7 +11,7 @@ use crate::python::owned::{self, Handle, as_handles};
 use crate::python::reach::backward::grad_of;
 use crate::python::reach::{Reach, search};
 use crate::python::release;
-use crate::python::tracking::{Arena, BIRTHS, Escape, hooks};
+use crate::python::tracking::{Arena, BIRTHS, hooks};
 
 pub(crate) fn keep(obj: &Bound<'_, PyAny>) {
     if !hooks::are_installed() {
@@ -30,20 +30,14 @@ pub(crate) fn keep(obj: &Bound<'_, PyAny>) {
 
 pub(crate) fn escape(arena: &Rc<Arena>, obj: &Bound<'_, PyAny>) {
     for object in search(obj, Reach::Generous).objects() {
-        let how = Escape { on_purpose: true, unpooled_bytes: unpooled_bytes(object) };
-        BIRTHS.write(obj.py()).escape(arena, address(object), how);
+        BIRTHS.write(obj.py()).escape(arena, address(object), unpooled_bytes(object));
     }
 }
 
 /// Hands all that is left in a closed arena to the enclosing one.
 #[inline]
 pub(super) fn escape_all(py: Python<'_>, arena: &Rc<Arena>) {
-    let mut births = BIRTHS.write(py);
-    while let Some(member) = { arena.members.borrow().last().copied() } {
-        let unpooled_bytes = births.object(py, member).map_or(0, |object| unpooled_bytes(&object));
-        births.escape(arena, member, Escape { on_purpose: false, unpooled_bytes });
-    }
-    arena.members.take();
+    BIRTHS.write(py).escape_all(py, arena, unpooled_bytes);
 }
 
 pub(crate) fn adopt(arena: &Rc<Arena>, obj: &Bound<'_, PyAny>) -> PyResult<()> {

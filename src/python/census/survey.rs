@@ -117,7 +117,7 @@ impl Subject<'_, '_> {
             (Self::Arena { arena, .. }, _) => {
                 let is_inside = |own: &Rc<Arena>| own.is_within(arena);
                 !record.is_kept
-                    && (record.arena.as_ref().is_some_and(is_inside)
+                    && (record.arena().as_ref().is_some_and(is_inside)
                         || handed_on.contains(&(address, record.serial)))
             }
         };

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 
 use super::generation::Generation;
+use super::membership::Members;
 use super::options::{Options, Policy, Purpose};
 use super::recorder::{Recorder, Row};
 use super::site::Site;
@@ -39,8 +40,7 @@ pub(crate) struct Arena {
     pub(crate) recorder: Option<Rc<Recorder>>,
     /// The sequence number of the first autograd node that the block can have made.
     pub(crate) first_node: u64,
-    /// The addresses of its live tensors and handles, held weakly.
-    pub(crate) members: RefCell<Vec<usize>>,
+    pub(crate) members: Members,
     /// What `keep` and `escape` took out of it, by address and serial, where its end needs to know.
     pub(crate) handed_on: RefCell<Vec<(usize, u64)>>,
     /// Whether it, or an arena around it, needs `handed_on`.
@@ -79,7 +79,7 @@ impl Arena {
                 0
             },
             ledger: Ledger::new(budget),
-            members: RefCell::default(),
+            members: Members::default(),
             handed_on: RefCell::default(),
             notes_handed_on: options.needs_handed_on()
                 || parent.as_ref().is_some_and(|it| it.notes_handed_on),
@@ -139,7 +139,7 @@ impl Arena {
     }
 
     pub(crate) fn may_have_survivors(&self) -> bool {
-        let has_objects = !self.members.borrow().is_empty() || !self.handed_on.borrow().is_empty();
+        let has_objects = !self.members.is_empty() || !self.handed_on.borrow().is_empty();
         has_objects || self.account().devices().into_iter().any(|it| self.account().live_on(it) > 0)
     }
 

@@ -7,6 +7,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::arena::Arena;
 use super::current;
+use super::membership::{Escapees, List, Membership};
 use super::site::Site;
 use crate::leaks::Line;
 use crate::python::cpython::{self, AnyThreadWithGil, Gil};
@@ -25,8 +26,8 @@ pub(crate) struct Record {
     /// `None` for what an arena adopted but did not make.
     pub(crate) birth: Option<Birth>,
     pub(crate) stack: Option<Box<[Line]>>,
-    /// The arena that it belongs to now, and its place among that arena's members.
-    pub(crate) arena: Option<Rc<Arena>>,
+    /// The list of the arena that it belongs to now, and its place in that.
+    membership: Option<Membership>,
     position: u32,
     pub(crate) is_handle: bool,
     pub(crate) is_adopted: bool,
@@ -94,8 +95,9 @@ impl Births {
 
     /// Addresses and serials, newest first.
     pub(crate) fn members_of(&self, arena: &Arena) -> Vec<(usize, u64)> {
-        let with_serial = |&address: &usize| Some((address, self.get(address)?.serial));
-        let mut members: Vec<_> = arena.members.borrow().iter().filter_map(with_serial).collect();
+        let with_serial = |address| Some((address, self.get(address)?.serial));
+        let mut members: Vec<_> =
+            arena.members.addresses().into_iter().filter_map(with_serial).collect();
         members.sort_unstable_by_key(|&(_, serial)| std::cmp::Reverse(serial));
         members
     }
@@ -118,8 +120,8 @@ impl Births {
         let mut record = self.records.remove(&address)?;
         self.handles -= usize::from(record.is_handle);
         record.stop_surviving();
-        if let Some(arena) = &record.arena {
-            self.unlist(arena, record.position);
+        if let Some(membership) = &record.membership {
+            self.unlist(membership.list(), record.position);
         }
         Some(record)
     }
@@ -127,7 +129,7 @@ impl Births {
     /// Removes the record of an object that is being released, and counts that.
     pub(crate) fn release(&mut self, address: usize) -> Option<Birth> {
         let record = self.remove(address)?;
-        record.arena.inspect(|arena| bump(&arena.ledger.released));
+        record.membership.inspect(|it| it.with_arena(|arena| bump(&arena.ledger.released)));
         record.birth
     }
 
@@ -136,30 +138,53 @@ impl Births {
             record.is_kept = true;
             record.stop_surviving();
         });
-        if let Some(arena) = left {
+        if let Some(arena) = left.map(|it| it.with_arena(Rc::clone)) {
             bump(&arena.ledger.kept);
             self.note_handed_on(&arena, address);
         }
     }
 
     /// Moves an object of `arena`, or of an arena inside it, to the one around `arena`.
-    pub(crate) fn escape(&mut self, arena: &Rc<Arena>, address: usize, how: Escape) {
-        let owner = self.get(address).and_then(|record| record.arena.clone());
+    pub(crate) fn escape(&mut self, arena: &Rc<Arena>, address: usize, unpooled_bytes: usize) {
+        let owner = self.get(address).and_then(Record::arena);
         let Some(owner) = owner.filter(|it| it.is_within(arena)) else {
             return;
         };
-        self.relocate(address, arena.open_parent().as_ref(), |record| {
-            if let Some(Birth { site, .. }) = record.birth.as_ref().filter(|_| !record.is_survivor)
-            {
-                (record.is_survivor, record.unpooled_bytes) = (true, how.unpooled_bytes);
-                site.survivors.set(site.survivors.get() + 1);
-                site.unpooled_bytes.set(site.unpooled_bytes.get() + how.unpooled_bytes);
-            }
-        });
+        let heir = arena.open_parent().map(Membership::Direct);
+        self.relocate(address, heir, |record| record.start_surviving(unpooled_bytes));
         bump(&arena.ledger.escaped);
-        if how.on_purpose {
-            self.note_handed_on(&owner, address);
+        self.note_handed_on(&owner, address);
+    }
+
+    /// Hands all that is left in a closed arena to the enclosing one.
+    #[inline]
+    pub(crate) fn escape_all(
+        &mut self,
+        py: Python<'_>,
+        arena: &Rc<Arena>,
+        unpooled_bytes: fn(&Bound<'_, PyAny>) -> usize,
+    ) {
+        let escapees = arena.members.escapees.take();
+        let count = arena.members.direct.borrow().len()
+            + escapees.as_ref().map_or(0, |it| it.list.borrow().len());
+        if count > 0 {
+            arena.ledger.escaped.set(arena.ledger.escaped.get() + count as u64);
+            let heir = arena.open_parent();
+            let to_move = match &heir {
+                Some(heir) => escapees.and_then(|it| it.pass_to(heir)),
+                None => escapees,
+            };
+            let to = heir.map(|heir| Membership::Escaped(Escapees::of(&heir)));
+            let last = |list: &List| list.borrow().last().copied();
+            while let Some(member) = to_move.as_ref().and_then(|it| last(&it.list)) {
+                self.relocate(member, to.clone(), |_| ());
+            }
+            while let Some(member) = last(&arena.members.direct) {
+                let bytes = self.object(py, member).map_or(0, |object| unpooled_bytes(&object));
+                self.relocate(member, to.clone(), |record| record.start_surviving(bytes));
+            }
         }
+        arena.members.direct.take();
     }
 
     /// # Safety
@@ -170,7 +195,7 @@ impl Births {
             self.handles += usize::from(is_handle);
             self.insert(address, arena.clone(), Record { is_handle, ..Record::default() });
         }
-        self.relocate(address, Some(arena), |record| {
+        self.relocate(address, Some(Membership::Direct(arena.clone())), |record| {
             (record.is_adopted, record.is_kept) = (true, false);
         });
     }
@@ -178,31 +203,32 @@ impl Births {
     #[inline(always)]
     fn insert(&mut self, address: usize, arena: Rc<Arena>, mut record: Record) {
         self.serial += 1;
-        (record.serial, record.position) = (self.serial, list(&arena, address));
-        record.arena = Some(arena);
+        let membership = Membership::Direct(arena);
+        (record.serial, record.position) = (self.serial, membership.enlist(address));
+        record.membership = Some(membership);
         self.records.insert(address, record);
     }
 
-    /// Returns the arena that the object has left.
+    /// Returns the list that the object has left.
     fn relocate(
         &mut self,
         address: usize,
-        to: Option<&Rc<Arena>>,
+        to: Option<Membership>,
         change: impl FnOnce(&mut Record),
-    ) -> Option<Rc<Arena>> {
+    ) -> Option<Membership> {
         let record = self.records.get_mut(&address)?;
-        let (left, position) = (record.arena.take(), record.position);
-        left.as_ref().inspect(|arena| self.unlist(arena, position));
+        let (left, position) = (record.membership.take(), record.position);
+        left.as_ref().inspect(|left| self.unlist(left.list(), position));
         let record = self.records.get_mut(&address)?;
-        record.position = to.map_or(0, |arena| list(arena, address));
-        (record.arena, record.is_adopted) = (to.cloned(), false);
+        record.position = to.as_ref().map_or(0, |to| to.enlist(address));
+        (record.membership, record.is_adopted) = (to, false);
         change(record);
         left
     }
 
     #[inline]
-    fn unlist(&mut self, arena: &Arena, position: u32) {
-        let mut members = arena.members.borrow_mut();
+    fn unlist(&mut self, list: &List, position: u32) {
+        let mut members = list.borrow_mut();
         members.swap_remove(position as usize);
         if let Some(moved) = members.get(position as usize).and_then(|it| self.records.get_mut(it))
         {
@@ -220,15 +246,16 @@ impl Births {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Escape {
-    /// By `escape()`, and not by the end of the block.
-    pub(crate) on_purpose: bool,
-    /// Memory that it alone holds outside the pool, as on a GPU.
-    pub(crate) unpooled_bytes: usize,
-}
-
 impl Record {
+    /// `unpooled_bytes` is the memory that it alone holds and no account counts.
+    fn start_surviving(&mut self, unpooled_bytes: usize) {
+        if let Some(Birth { site, .. }) = self.birth.as_ref().filter(|_| !self.is_survivor) {
+            (self.is_survivor, self.unpooled_bytes) = (true, unpooled_bytes);
+            site.survivors.set(site.survivors.get() + 1);
+            site.unpooled_bytes.set(site.unpooled_bytes.get() + unpooled_bytes);
+        }
+    }
+
     #[inline]
     fn stop_surviving(&mut self) {
         if let Some(Birth { site, .. }) = self.birth.as_ref().filter(|_| self.is_survivor) {
@@ -238,14 +265,11 @@ impl Record {
         }
     }
 
-    pub(crate) fn belongs_to(&self, arena: &Rc<Arena>) -> bool {
-        self.arena.as_ref().is_some_and(|own| Rc::ptr_eq(own, arena))
+    pub(crate) fn arena(&self) -> Option<Rc<Arena>> {
+        self.membership.as_ref().map(|it| it.with_arena(Rc::clone))
     }
-}
 
-#[inline]
-fn list(arena: &Arena, address: usize) -> u32 {
-    let mut members = arena.members.borrow_mut();
-    members.push(address);
-    members.len() as u32 - 1
+    pub(crate) fn belongs_to(&self, arena: &Rc<Arena>) -> bool {
+        self.membership.as_ref().is_some_and(|it| it.with_arena(|own| Rc::ptr_eq(own, arena)))
+    }
 }

@@ -10,6 +10,7 @@ pub(crate) mod current;
 pub(crate) mod generation;
 pub(crate) mod hooks;
 pub(crate) mod loans;
+mod membership;
 mod options;
 pub(crate) mod recorder;
 pub(crate) mod refusal;
@@ -18,6 +19,6 @@ mod site;
 mod stack;
 
 pub(crate) use arena::{Arena, Attachment};
-pub(crate) use births::{BIRTHS, Births, Escape, Record, record_birth};
+pub(crate) use births::{BIRTHS, Births, Record, record_birth};
 pub(crate) use options::{Limit, Options, Policy, Purpose};
 pub(crate) use site::Site;

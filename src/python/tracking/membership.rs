@@ -1,0 +1,88 @@
+//! Lists each arena's members, so that those which escape many arenas move as one.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::arena::Arena;
+
+/// The addresses of objects, which it holds weakly.
+pub(super) type List = RefCell<Vec<usize>>;
+
+/// The live tensors and handles of one arena.
+#[derive(Default)]
+pub(crate) struct Members {
+    /// Born in it, adopted, or sent to it by `escape`.
+    pub(super) direct: List,
+    pub(super) escapees: RefCell<Option<Rc<Escapees>>>,
+}
+
+/// What the ends of inner blocks left to an arena. When that closes, the whole list changes hands.
+pub(super) struct Escapees {
+    pub(super) arena: RefCell<Rc<Arena>>,
+    pub(super) list: List,
+}
+
+/// The list that a member is in.
+#[derive(Clone)]
+pub(super) enum Membership {
+    Direct(Rc<Arena>),
+    Escaped(Rc<Escapees>),
+}
+
+impl Members {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.direct.borrow().is_empty()
+            && self.escapees.borrow().as_ref().is_none_or(|it| it.list.borrow().is_empty())
+    }
+
+    pub(super) fn addresses(&self) -> Vec<usize> {
+        let mut all = self.direct.borrow().clone();
+        self.escapees.borrow().as_ref().inspect(|it| all.extend(&*it.list.borrow()));
+        all
+    }
+}
+
+impl Escapees {
+    pub(super) fn of(arena: &Rc<Arena>) -> Rc<Self> {
+        let new = || Rc::new(Self { arena: RefCell::new(arena.clone()), list: List::default() });
+        arena.members.escapees.borrow_mut().get_or_insert_with(new).clone()
+    }
+
+    /// Gives the longer of this list and `heir`'s to `heir`. Returns the shorter, whose members must
+    /// move singly. A member's list at least doubles with each such move, so it makes few.
+    pub(super) fn pass_to(self: Rc<Self>, heir: &Rc<Arena>) -> Option<Rc<Self>> {
+        let mut own = heir.members.escapees.borrow_mut();
+        if own.as_ref().is_some_and(|own| own.list.borrow().len() >= self.list.borrow().len()) {
+            return Some(self);
+        }
+        self.arena.replace(heir.clone());
+        own.replace(self)
+    }
+}
+
+impl Membership {
+    #[inline]
+    pub(super) fn list(&self) -> &List {
+        match self {
+            Self::Direct(arena) => &arena.members.direct,
+            Self::Escaped(escapees) => &escapees.list,
+        }
+    }
+
+    /// Returns the member's place in the list.
+    #[inline]
+    pub(super) fn enlist(&self, address: usize) -> u32 {
+        let mut list = self.list().borrow_mut();
+        list.push(address);
+        list.len() as u32 - 1
+    }
+
+    #[inline]
+    pub(super) fn with_arena<R>(&self, work: impl FnOnce(&Rc<Arena>) -> R) -> R {
+        match self {
+            Self::Direct(arena) => work(arena),
+            Self::Escaped(escapees) => work(&escapees.arena.borrow()),
+        }
+    }
+}
