@@ -29,8 +29,9 @@ mod sys;
 #[cfg(feature = "interop")]
 pub use handles::call_from_python;
 pub use handles::{
-    Element, Error, Handles, Layer, Model, Operator, Optimizer, Resource, Result, Scope, Sendable,
-    Shared, Tensor, manual_seed, no_grad, scope, scope_with_limit, scope_with_limits, trim,
+    BorrowedModel, Element, Error, Handles, Layer, Model, Operator, Optimizer, Resource, Result,
+    Scope, Sendable, Shared, SharedModel, Tensor, Unshareable, manual_seed, no_grad, scope,
+    scope_with_limit, scope_with_limits, trim,
 };
 pub use scope::Stats;
 pub use tch::{self, Device, Kind};

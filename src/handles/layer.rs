@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use tch::{Device, Kind};
 
 use super::{Error, Result, Tensor};
 
 type Function = dyn for<'scope> Fn(&Tensor<'scope>) -> Result<Tensor<'scope>>;
+type SyncFunction = dyn for<'scope> Fn(&Tensor<'scope>) -> Result<Tensor<'scope>> + Send + Sync;
 
 /// Parameters and buffers, by the names that PyTorch's `state_dict` would give them.
 pub(super) type Weights = BTreeMap<String, tch::Tensor>;
@@ -26,6 +28,7 @@ enum Structure {
     Embedding { count: i64, width: i64 },
     Dropout(f64),
     Function(Rc<Function>),
+    SyncFunction(Arc<SyncFunction>),
     Sequence(Vec<(String, Layer)>),
     Sum(Box<[Layer; 2]>),
 }
@@ -75,6 +78,13 @@ impl Layer {
         Self(Structure::Function(Rc::new(function)))
     }
 
+    /// As [`function`](Self::function), for a model that threads will [share](super::Model::share).
+    pub fn sync_function(
+        function: impl for<'scope> Fn(&Tensor<'scope>) -> Result<Tensor<'scope>> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Structure::SyncFunction(Arc::new(function)))
+    }
+
     /// One layer after another. Each name goes before those of its layer's weights, unless it is
     /// empty. With no layers it is the identity.
     pub fn sequence<Name: Into<String>>(layers: impl IntoIterator<Item = (Name, Layer)>) -> Self {
@@ -87,6 +97,22 @@ impl Layer {
     pub fn residual(body: Layer, shortcut: Option<Layer>) -> Self {
         let identity = Self(Structure::Sequence(Vec::new()));
         Self(Structure::Sum(Box::new([body, shortcut.unwrap_or(identity)])))
+    }
+
+    /// Whether any part of it is neither `Send` nor `Sync`.
+    pub(super) fn is_thread_bound(&self) -> bool {
+        match &self.0 {
+            Structure::Function(_) => true,
+            Structure::Sequence(layers) => layers.iter().any(|(_, layer)| layer.is_thread_bound()),
+            Structure::Sum(layers) => layers.iter().any(Self::is_thread_bound),
+            Structure::Linear { .. }
+            | Structure::Conv2d { .. }
+            | Structure::BatchNorm(_)
+            | Structure::LayerNorm(_)
+            | Structure::Embedding { .. }
+            | Structure::Dropout(_)
+            | Structure::SyncFunction(_) => false,
+        }
     }
 
     pub(super) fn initialise(&self, prefix: &str, weights: &mut Weights) -> Result<()> {
@@ -123,7 +149,7 @@ impl Layer {
             Structure::Embedding { count, width } => {
                 add("weight", tch::Tensor::f_randn([count, width], FLOAT)?)
             }
-            Structure::Dropout(_) | Structure::Function(_) => Ok(()),
+            Structure::Dropout(_) | Structure::Function(_) | Structure::SyncFunction(_) => Ok(()),
             Structure::Sequence(ref layers) => layers
                 .iter()
                 .try_for_each(|(name, layer)| layer.initialise(&join(prefix, name), weights)),
@@ -166,6 +192,7 @@ impl Layer {
             Structure::Embedding { .. } => tch::Tensor::f_embedding(weight(), x, -1, false, false),
             Structure::Dropout(share) => x.f_dropout(share, is_training),
             Structure::Function(ref function) => return function(input),
+            Structure::SyncFunction(ref function) => return function(input),
             Structure::Sequence(ref layers) => {
                 let start = input.sibling(input.native().share());
                 return layers.iter().try_fold(start, |x, (name, layer)| {

@@ -13,6 +13,7 @@ mod operations;
 mod operator;
 mod resource;
 mod scope;
+mod shared_model;
 mod tensor;
 
 pub use data::Element;
@@ -25,4 +26,5 @@ pub use model::{Model, Optimizer};
 pub use operator::Operator;
 pub use resource::Resource;
 pub use scope::{Scope, scope, scope_with_limit, scope_with_limits, trim};
+pub use shared_model::{BorrowedModel, SharedModel, Unshareable};
 pub use tensor::{Sendable, Shared, Tensor, manual_seed, no_grad};

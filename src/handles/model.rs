@@ -34,15 +34,15 @@ pub enum Optimizer {
     },
 }
 
-enum Network {
+pub(super) enum Network {
     Script(CModule),
     Layers(Layer),
 }
 
-struct Parts {
-    network: Network,
-    weights: Weights,
-    optimizer: Option<COptimizer>,
+pub(super) struct Parts {
+    pub(super) network: Network,
+    pub(super) weights: Weights,
+    pub(super) optimizer: Option<COptimizer>,
     is_training: bool,
     /// Pays for the weights and the optimizer's state, whichever scope is current.
     budget: Budget,
@@ -58,7 +58,7 @@ impl Release for Parts {
 ///
 /// It starts in evaluation mode.
 pub struct Model<'scope> {
-    owner: Owner<Parts>,
+    pub(super) owner: Owner<Parts>,
     _scope: PhantomData<&'scope ()>,
 }
 

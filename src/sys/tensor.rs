@@ -31,7 +31,7 @@ pub(crate) struct Facts<'a> {
     users: usize,
     /// Identifies the storage; 0 if there is none.
     pub(crate) storage: usize,
-    storage_users: usize,
+    pub(crate) storage_users: usize,
     pub(crate) storage_bytes: usize,
     /// The pool's block, an address on a GPU, or 0.
     block: usize,

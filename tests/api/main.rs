@@ -3,6 +3,7 @@
 mod models;
 mod operators;
 mod scopes;
+mod shared_models;
 mod tensors;
 
 /// The message of an error that must occur.

@@ -17,7 +17,7 @@ fn network(hidden: i64) -> Layer {
 }
 
 /// A TorchScript file for `x @ [[2], [2], [2]]`.
-fn write_torchscript(path: &Path) {
+pub fn write_torchscript(path: &Path) {
     let options = (Kind::Float, Device::Cpu);
     let mut forward =
         |x: &[tch::Tensor]| vec![x[0].matmul(&tch::Tensor::full([3, 1], 2.0, options))];

@@ -1,8 +1,9 @@
-"""Handles: one owner, one thread, one release."""
+"""Handles: one owner, and one release."""
 
 import ctypes
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
 from .._loader.extension import native
@@ -67,6 +68,36 @@ class Owned(_Handle, Generic[_T]):
 def own(obj: _T) -> Owned[_T]:
     """Returns a handle whose `close()` releases `obj`, whoever else refers to it."""
     return Owned(obj)
+
+
+class Shared(_Unique, Generic[_T]):
+    """Owns a tensor, module or optimizer that any thread may borrow. `share()` makes one.
+
+    `with` yields the handle. `close()` and `replace()` never wait: the object that they give up
+    closes when its last borrow ends, on that borrower's thread.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, obj: _T) -> None:
+        self._share(obj)
+
+    def borrow(self) -> "AbstractContextManager[_T, None]":
+        """For a `with`, which yields the current object and keeps it open until the block ends."""
+        return self._borrow()
+
+    def replace(self, new: _T) -> None:
+        """Takes over `new`, which later borrows get."""
+        self._replace(new)
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> Self: ...
+
+
+def share(obj: _T) -> Shared[_T]:
+    """Returns a handle on `obj` for any number of threads. It closes after the last of them."""
+    return Shared(obj)
 
 
 class Resource(_Handle):

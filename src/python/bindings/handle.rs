@@ -1,10 +1,10 @@
-//! The class behind `Owned`, `Resource` and `Ticket`.
+//! The class behind `Owned`, `Shared`, `Resource` and `Ticket`, and that of a borrow.
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::os::thread_exit::ParkOnExit;
-use crate::python::owned::{self, Handle, threads};
+use crate::python::owned::{self, Borrow, Handle, threads};
 use crate::python::release::Failures;
 
 #[pymethods]
@@ -18,6 +18,21 @@ impl Handle {
     fn _own(slf: &Bound<'_, Self>, obj: &Bound<'_, PyAny>, label: String) -> PyResult<()> {
         let _call = threads::begin_call(slf.py())?;
         owned::own(slf, obj, label)
+    }
+
+    fn _share(slf: &Bound<'_, Self>, obj: &Bound<'_, PyAny>) -> PyResult<()> {
+        let _call = threads::begin_call(slf.py())?;
+        owned::share(slf, obj)
+    }
+
+    fn _borrow(slf: &Bound<'_, Self>) -> PyResult<Borrow> {
+        let _call = threads::begin_call(slf.py())?;
+        Borrow::new(slf)
+    }
+
+    fn _replace(&self, obj: &Bound<'_, PyAny>) -> PyResult<()> {
+        let _call = threads::begin_call(obj.py())?;
+        owned::replace(self, obj)
     }
 
     fn _hold(
@@ -71,13 +86,7 @@ impl Handle {
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
         let _parking = ParkOnExit::new();
-        let closed = self.close_from_any_thread(error.py());
-        if error.is_none() {
-            return closed;
-        }
-        let mut failures = Failures::default();
-        failures.add(closed);
-        failures.into_result(error.py(), Some(error))
+        end_of_block(self.close_from_any_thread(error.py()), error)
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {
@@ -87,4 +96,36 @@ impl Handle {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.traverse(&visit)
     }
+}
+
+#[pymethods]
+impl Borrow {
+    fn __enter__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let _parking = ParkOnExit::new();
+        self.enter(py)
+    }
+
+    fn __exit__(
+        &self,
+        _class: &Bound<'_, PyAny>,
+        error: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let _parking = ParkOnExit::new();
+        end_of_block(self.end(), error)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.traverse(&visit)
+    }
+}
+
+/// The block's own `error`, if it has one, wins over a failure to close.
+fn end_of_block(closed: PyResult<()>, error: &Bound<'_, PyAny>) -> PyResult<()> {
+    if error.is_none() {
+        return closed;
+    }
+    let mut failures = Failures::default();
+    failures.add(closed);
+    failures.into_result(error.py(), Some(error))
 }

@@ -113,7 +113,7 @@ pub(crate) fn releasable<'py>(obj: &Bound<'py, PyAny>, verb: &str) -> PyResult<F
     let owned = OwnedByHandles::find(obj.py());
     let is_owned = |part: &Bound<'_, PyAny>| owned.includes(obj.py(), address(part));
     let mut native_modules = found.modules.iter().filter(|module| has_native_state(module));
-    if registry::owner_line(obj.py(), address(obj)).is_some()
+    if registry::ownership_of(obj.py(), address(obj)).is_some()
         || found.tensors.iter().any(is_owned)
         || native_modules.any(is_owned)
     {

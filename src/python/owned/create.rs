@@ -1,4 +1,4 @@
-//! `own(obj)` and `Resource(...)`.
+//! `own(obj)`, `share(obj)` and `Resource(...)`.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -6,9 +6,9 @@ use pyo3::prelude::*;
 use super::close::close_value;
 use super::handle::Handle;
 use super::payload::Payload;
-use super::registry;
+use super::registry::{self, Ownership, Title};
 use crate::budget::{Charge, Refusal};
-use crate::python::cpython::{address, is_a};
+use crate::python::cpython::{address, is_a, user_line};
 use crate::python::host::{OutOfMemoryError, OwnershipError, host};
 use crate::python::release;
 use crate::python::tracking::hooks::Hooks;
@@ -20,7 +20,22 @@ pub(crate) fn own(
     object: &Bound<'_, PyAny>,
     label: String,
 ) -> PyResult<()> {
+    Handle::open(handle, take_ownership(object, false)?, label)
+}
+
+pub(crate) fn share(handle: &Bound<'_, Handle>, object: &Bound<'_, PyAny>) -> PyResult<()> {
+    Handle::open_shared(handle, take_ownership(object, true)?)
+}
+
+/// `shared.replace(object)`. If that is refused, both values stay as they were.
+pub(crate) fn replace(handle: &Handle, object: &Bound<'_, PyAny>) -> PyResult<()> {
+    handle.check_is_usable(object.py())?;
+    handle.replace(object.py(), take_ownership(object, true)?)
+}
+
+fn take_ownership(object: &Bound<'_, PyAny>, is_shared: bool) -> PyResult<Payload> {
     let host = host(object.py());
+    let ownership = Ownership { line: user_line(object.py(), None), is_shared };
     if ![&host.tensor, &host.module, &host.optimizer].iter().any(|class| is_a(object, class)) {
         let kind = object.get_type().name()?;
         return Err(PyTypeError::new_err(format!(
@@ -30,12 +45,16 @@ pub(crate) fn own(
     if release::is_released(object) {
         return Err(release::released_error(object.py(), address(object)));
     }
-    if let Some(line) = registry::owner_line(object.py(), address(object)) {
-        return Err(OwnershipError::new_err(format!(
+    match registry::ownership_of(object.py(), address(object)) {
+        None => Ok(Payload::value(Title::new(object, ownership), close_value)),
+        Some(Ownership { line, is_shared: false }) => Err(OwnershipError::new_err(format!(
             "the handle made at {line} already owns this object. Use its transfer() to pass it on."
-        )));
+        ))),
+        Some(Ownership { line, is_shared: true }) => Err(OwnershipError::new_err(format!(
+            "a Shared handle has owned this object since {line}. Use that handle's borrow(). \
+             Once it is replaced or closed, the object closes with its last borrow."
+        ))),
     }
-    Handle::open(handle, Payload::value(object.clone().unbind(), close_value), label)
 }
 
 pub(crate) fn hold_pointer(

@@ -1,10 +1,11 @@
-//! The native half of `Owned`, `Resource` and `Ticket`.
+//! The native half of `Owned`, `Shared`, `Resource` and `Ticket`.
 
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::custody::Custody;
 use super::payload::Payload;
 use super::{registry, threads};
 use crate::budget::Charge;
@@ -16,7 +17,7 @@ use crate::python::host::{
 };
 use crate::python::tracking::generation::Generation;
 use crate::python::tracking::{BIRTHS, record_birth};
-use crate::scope::{ThreadBound, Unavailable};
+use crate::scope::{Lender, Loan, Owner, ThreadBound, Unavailable};
 
 /// Empty until its `__init__` has run.
 #[pyclass(subclass, frozen, weakref, module = "torcharena._native")]
@@ -24,10 +25,11 @@ use crate::scope::{ThreadBound, Unavailable};
 pub(crate) struct Handle(OnceLock<State>);
 
 struct State {
-    payload: ThreadBound<Payload>,
-    /// The address of the handle itself, and for an `Owned` that of its value.
+    payload: Custody,
+    /// The address of the handle itself.
     address: usize,
-    value: Option<usize>,
+    /// False for a `Resource` and its ticket.
+    is_value: bool,
     serial: u64,
     /// As messages name it: `Resource 'socket'`.
     label: String,
@@ -52,8 +54,29 @@ impl Handle {
         let py = handle.py();
         handle.get().check_is_new()?;
         let payload = ThreadBound::new(payload, threads::release_queue(py)?);
-        Self::fill(handle, payload, label, cpython::user_line(py, None), true);
+        Self::fill(handle, Custody::OneThread(payload), label, cpython::user_line(py, None), true);
         Ok(())
+    }
+
+    /// As [`Self::open`], for any thread.
+    pub(super) fn open_shared(handle: &Bound<'_, Self>, payload: Payload) -> PyResult<()> {
+        handle.get().check_is_new()?;
+        let (payload, made) = (Lender::new(payload), cpython::user_line(handle.py(), None));
+        Self::fill(handle, Custody::AnyThread(payload), "Shared handle".into(), made, true);
+        Ok(())
+    }
+
+    pub(super) fn lend(&self, py: Python<'_>) -> PyResult<Loan<Payload>> {
+        let state = self.state()?;
+        state.lender()?.lend().ok_or_else(|| state.error(py, Unavailable::Spent))
+    }
+
+    /// The old payload is released now, or by its last borrower.
+    pub(super) fn replace(&self, py: Python<'_>, payload: Payload) -> PyResult<()> {
+        let state = self.state()?;
+        state.payload.check().map_err(|reason| state.error(py, reason))?;
+        let old = state.lender()?.replace(Lender::new(payload));
+        old.and_then(Loan::end).map_or(Ok(()), Owner::release)
     }
 
     /// Moves the payload into `ticket`, from which any thread can claim it.
@@ -74,28 +97,35 @@ impl Handle {
         self.move_into(handle, HandleEnd::Claimed, |payload| payload.claim(queue))
     }
 
-    /// The value or the address.
-    pub(crate) fn object(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+    /// Fails if it has ended or is another thread's, and warns if a real run would have closed it.
+    pub(super) fn check_is_usable(&self, py: Python<'_>) -> PyResult<()> {
         let state = self.state()?;
         if let Some(arena) = &state.history(py).dry_run_close {
             callbacks(py).warn_dry_run_close(py, &state.label, arena.into())?;
         }
-        state.payload.check().map_err(|reason| state.error(py, reason))?;
-        let object = state.payload.peek(|payload| payload.object.clone_ref(py));
+        state.payload.check().map_err(|reason| state.error(py, reason))
+    }
+
+    /// The value or the address.
+    pub(crate) fn object(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.check_is_usable(py)?;
+        let state = self.state()?;
+        let object = state.payload.peek(|payload| payload.object().clone_ref(py));
         object.ok_or_else(|| state.error(py, Unavailable::Spent))
     }
 
     /// Whether it is an `Owned`, or a ticket for one.
     pub(crate) fn owns_a_value(&self) -> bool {
-        self.0.get().is_some_and(|state| state.value.is_some())
+        self.0.get().is_some_and(|state| state.is_value && state.payload.bound().is_some())
     }
 
     pub(crate) fn is_open(&self) -> bool {
         self.0.get().is_some_and(|state| state.payload.check() != Err(Unavailable::Spent))
     }
 
+    /// False for a `Shared`, which is no one thread's.
     pub(super) fn is_open_on_this_thread(&self) -> bool {
-        self.0.get().is_some_and(|state| state.payload.check().is_ok())
+        self.0.get().and_then(|state| state.payload.bound()).is_some_and(|it| it.check().is_ok())
     }
 
     /// Higher for newer handles.
@@ -126,14 +156,14 @@ impl Handle {
 
     pub(crate) fn close(&self, py: Python<'_>) -> PyResult<()> {
         let state = self.state()?;
-        if state.generation.is_inherited() && state.value.is_none() {
+        if state.generation.is_inherited() && !state.is_value {
             state.disown(py);
             return Ok(());
         }
         match state.payload.take() {
             Ok(owner) => {
                 state.end(py, HandleEnd::Closed);
-                owner.release()
+                owner.map_or(Ok(()), Owner::release)
             }
             Err(Unavailable::Spent) => Ok(()),
             Err(reason) => Err(state.error(py, reason)),
@@ -156,15 +186,15 @@ impl Handle {
     /// For a handle that nobody can close any more.
     pub(crate) fn abandon(&self, py: Python<'_>) -> PyResult<()> {
         let Some(state) = self.0.get().filter(|_| self.is_open()) else { return Ok(()) };
-        let would_be_closed = state.value.is_some() && state.history(py).dry_run_close.is_some();
+        let would_be_closed = state.is_value && state.history(py).dry_run_close.is_some();
         if state.generation.is_inherited() || would_be_closed {
             state.disown(py);
             return Ok(());
         }
-        let (outcome, fate) = match state.value {
-            Some(_) => (Ok(()), state.disown(py)),
-            None if self.is_open_on_this_thread() => (self.close(py), Fate::Freed),
-            None => (Ok(()), state.send_to_its_thread(py)),
+        let (outcome, fate) = match state.is_value {
+            true => (Ok(()), state.disown(py)),
+            false if self.is_open_on_this_thread() => (self.close(py), Fate::Freed),
+            false => (Ok(()), state.send_to_its_thread(py)),
         };
         outcome.and(state.warn_unclosed(py, fate))
     }
@@ -199,12 +229,13 @@ impl Handle {
             )));
         }
         to.get().check_is_new()?;
-        let payload = take(&state.payload).map_err(|reason| state.error(py, reason))?;
+        let bound = state.payload.bound().ok_or_else(|| state.lacks("transfer"))?;
+        let payload = take(bound).map_err(|reason| state.error(py, reason))?;
         state.end(py, how);
         payload.peek(|payload| payload.charge().map(Charge::leave_account));
         Self::fill(
             to,
-            payload,
+            Custody::OneThread(payload),
             state.label.clone(),
             state.history(py).made,
             how == HandleEnd::Claimed,
@@ -214,22 +245,19 @@ impl Handle {
 
     fn fill(
         handle: &Bound<'_, Self>,
-        payload: ThreadBound<Payload>,
+        payload: Custody,
         label: String,
         made: Line,
         joins_arena: bool,
     ) {
-        let value = payload
-            .peek(|it| it.charge().is_none().then(|| it.object.bind(handle.py()).clone()))
-            .flatten();
         handle.get().0.get_or_init(|| State {
             // SAFETY: `State::unlist` removes it, at the latest when the handle is dropped.
-            serial: unsafe { registry::add(handle, value.as_ref(), &made) },
+            serial: unsafe { registry::add(handle) },
             address: address(handle),
             generation: Generation::current(),
             history: Gil::new(History { made, ended: None, dry_run_close: None }),
+            is_value: payload.peek(|it| it.charge().is_none()) == Some(true),
             payload,
-            value: value.as_ref().map(address),
             label,
         });
         if joins_arena {
@@ -255,8 +283,16 @@ impl State {
         self.history.read(py).clone()
     }
 
+    fn lender(&self) -> PyResult<&Lender<Payload>> {
+        self.payload.lender().ok_or_else(|| self.lacks("borrow"))
+    }
+
+    fn lacks(&self, method: &str) -> PyErr {
+        ArenaError::new_err(format!("a {} has no {method}()", self.label))
+    }
+
     fn unlist(&self, py: Python<'_>) {
-        registry::remove(py, self.serial, self.value);
+        registry::remove(py, self.serial);
         BIRTHS.write(py).remove(self.address);
     }
 
@@ -271,13 +307,16 @@ impl State {
     /// Lets go of the payload, and releases nothing.
     fn disown(&self, py: Python<'_>) -> Fate {
         self.end(py, HandleEnd::Closed);
-        drop(self.payload.abandon());
+        self.payload.abandon();
         Fate::Disowned
     }
 
     fn send_to_its_thread(&self, py: Python<'_>) -> Fate {
         self.end(py, HandleEnd::Closed);
-        self.payload.send_to_its_thread().map_or(Fate::Leaked, |()| Fate::Queued)
+        match self.payload.bound().map(ThreadBound::send_to_its_thread) {
+            Some(Ok(())) => Fate::Queued,
+            _ => Fate::Leaked,
+        }
     }
 
     fn warn_unclosed(&self, py: Python<'_>, fate: Fate) -> PyResult<()> {
@@ -305,8 +344,8 @@ impl Drop for Handle {
         let _parking = ParkOnExit::new();
         // SAFETY: Python objects are deallocated under the GIL.
         state.unlist(unsafe { Python::assume_attached() });
-        if state.value.is_some() || state.generation.is_inherited() {
-            drop(state.payload.abandon());
+        if state.is_value || state.generation.is_inherited() {
+            state.payload.abandon();
         }
     }
 }

@@ -21,7 +21,7 @@ impl OwnedByHandles {
     }
 
     pub(crate) fn includes(&self, py: Python<'_>, address: usize) -> bool {
-        self.0.contains(&address) || registry::owner_line(py, address).is_some()
+        self.0.contains(&address) || registry::ownership_of(py, address).is_some()
     }
 }
 

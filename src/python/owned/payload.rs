@@ -3,48 +3,57 @@
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::registry::Title;
 use crate::budget::Charge;
 use crate::scope::Release;
 
 type Close = fn(&Bound<'_, PyAny>) -> PyResult<()>;
 
-pub(super) struct Payload {
-    /// What `.value` or `.address` gives.
-    pub(super) object: Py<PyAny>,
-    kind: Kind,
-}
+pub(super) struct Payload(Kind);
 
 enum Kind {
     /// A tensor, module or optimizer.
-    Value(Close),
+    Value {
+        title: Title,
+        close: Close,
+    },
     Pointer {
+        address: Py<PyAny>,
         free: Py<PyAny>,
         charge: Charge,
     },
 }
 
 impl Payload {
-    pub(super) fn value(object: Py<PyAny>, close: Close) -> Self {
-        Self { object, kind: Kind::Value(close) }
+    pub(super) fn value(title: Title, close: Close) -> Self {
+        Self(Kind::Value { title, close })
     }
 
     pub(super) fn pointer(address: Py<PyAny>, free: Py<PyAny>, charge: Charge) -> Self {
-        Self { object: address, kind: Kind::Pointer { free, charge } }
+        Self(Kind::Pointer { address, free, charge })
+    }
+
+    /// What `.value`, `.address` or a borrow gives.
+    pub(super) fn object(&self) -> &Py<PyAny> {
+        match &self.0 {
+            Kind::Value { title, .. } => title.object(),
+            Kind::Pointer { address, .. } => address,
+        }
     }
 
     /// `None` for a value, whose tensors have charges of their own.
     pub(super) fn charge(&self) -> Option<&Charge> {
-        match &self.kind {
+        match &self.0 {
             Kind::Pointer { charge, .. } => Some(charge),
-            Kind::Value(_) => None,
+            Kind::Value { .. } => None,
         }
     }
 
     pub(super) fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
-        if let Kind::Pointer { free, .. } = &self.kind {
+        if let Kind::Pointer { free, .. } = &self.0 {
             visit.call(free)?;
         }
-        visit.call(&self.object)
+        visit.call(self.object())
     }
 }
 
@@ -52,9 +61,16 @@ impl Release for Payload {
     type Outcome = PyResult<()>;
 
     fn release(self) -> PyResult<()> {
-        let release = |py: Python<'_>| match &self.kind {
-            Kind::Value(close) => close(self.object.bind(py)),
-            Kind::Pointer { free, .. } => free.call1(py, (&self.object,)).map(drop),
+        let release = |py: Python<'_>| match self.0 {
+            Kind::Value { title, close } => {
+                // Closing spares whatever is owned, so the title goes first.
+                let object = title.object().bind(py).clone();
+                drop(title);
+                close(&object)
+            }
+            Kind::Pointer { address, free, charge: _charge } => {
+                free.call1(py, (address,)).map(drop)
+            }
         };
         Python::try_attach(release).unwrap_or(Ok(()))
     }

@@ -1,4 +1,4 @@
-//! The handles that are open, held weakly.
+//! The handles that are open and the objects that are owned, all held weakly.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,7 @@ use crate::python::host;
 
 struct Registry {
     by_serial: BTreeMap<u64, usize>,
-    /// For each owned object, the line that made its handle.
-    by_value: FxHashMap<usize, Line>,
+    by_value: FxHashMap<usize, Ownership>,
     /// Those of the owned objects that are not tensors.
     containers: FxHashSet<usize>,
     serial: u64,
@@ -28,28 +27,53 @@ static OPEN: Gil<Registry> = Gil::new(Registry {
     serial: 0,
 });
 
-/// Lists a handle with the value that it owns, and returns its serial number.
+/// Lists a handle, and returns its serial number.
 ///
 /// # Safety
-/// [`remove`] must be called before the handle is freed, or lets go of the value.
-pub(super) unsafe fn add(
-    handle: &Bound<'_, PyAny>,
-    value: Option<&Bound<'_, PyAny>>,
-    line: &Line,
-) -> u64 {
+/// [`remove`] must be called before the handle is freed.
+pub(super) unsafe fn add(handle: &Bound<'_, PyAny>) -> u64 {
     let open = &mut *OPEN.write(handle.py());
     open.serial += 1;
     open.by_serial.insert(open.serial, address(handle));
-    open.by_value.extend(value.map(|value| (address(value), line.clone())));
-    open.containers.extend(value.filter(|it| host::native(it).is_none()).map(address));
     open.serial
 }
 
-pub(super) fn remove(py: Python<'_>, serial: u64, value: Option<usize>) {
-    let mut open = OPEN.write(py);
-    if let (Some(_), Some(value)) = (open.by_serial.remove(&serial), value) {
-        open.by_value.remove(&value);
-        open.containers.remove(&value);
+pub(super) fn remove(py: Python<'_>, serial: u64) {
+    OPEN.write(py).by_serial.remove(&serial);
+}
+
+/// How an object came to be owned.
+#[derive(Clone)]
+pub(super) struct Ownership {
+    pub(super) line: Line,
+    pub(super) is_shared: bool,
+}
+
+/// Lists an object as owned for as long as it lives, which for a borrowed one may be longer than
+/// its handle is open.
+pub(super) struct Title(Py<PyAny>);
+
+impl Title {
+    pub(super) fn new(object: &Bound<'_, PyAny>, ownership: Ownership) -> Self {
+        let open = &mut *OPEN.write(object.py());
+        open.by_value.insert(address(object), ownership);
+        open.containers.extend(host::native(object).is_none().then(|| address(object)));
+        Self(object.clone().unbind())
+    }
+
+    pub(super) fn object(&self) -> &Py<PyAny> {
+        &self.0
+    }
+}
+
+impl Drop for Title {
+    fn drop(&mut self) {
+        // Where this fails, the object is not let go of either.
+        Python::try_attach(|py| {
+            let (mut open, address) = (OPEN.write(py), address(self.0.bind(py)));
+            open.by_value.remove(&address);
+            open.containers.remove(&address);
+        });
     }
 }
 
@@ -61,11 +85,10 @@ pub(super) fn handles(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
 
 /// Every module and optimizer that a handle owns.
 pub(super) fn owned_containers(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
-    // SAFETY: a handle keeps its value alive until it is removed.
+    // SAFETY: a title keeps its object alive until it is removed.
     OPEN.read(py).containers.iter().filter_map(|&it| unsafe { revive(py, it) }).collect()
 }
 
-/// Where the handle that owns the object at `address` was made.
-pub(super) fn owner_line(py: Python<'_>, address: usize) -> Option<Line> {
+pub(super) fn ownership_of(py: Python<'_>, address: usize) -> Option<Ownership> {
     OPEN.read(py).by_value.get(&address).cloned()
 }

@@ -8,7 +8,7 @@ use std::thread;
 use pyo3::prelude::*;
 
 use crate::python::cpython::{AnyThreadWithGil, CallId, Frame, Gil, ThisThread};
-use crate::scope::{Owner, Release, ReleaseQueue, ThreadBound};
+use crate::scope::{Lender, Loan, Owner, Release, ReleaseQueue, ThreadBound};
 
 /// It is `Send` and `Sync`, as the real payload is, so only its wrappers can bind it to a thread.
 struct Payload;
@@ -135,4 +135,25 @@ fn frame_read_on_another_thread(frame: Frame<'_>) {
     thread::scope(|s| drop(s.spawn(move || frame.call()))); // error[E0277]
     #[cfg(misuse = "accepted")]
     thread::scope(|s| drop(s.spawn(move || call)));
+}
+
+fn payload_released_by_a_borrower(loan: Loan<Payload>) {
+    #[cfg(misuse = "rejected")]
+    (*loan).release(); // error[E0507]
+    #[cfg(misuse = "accepted")]
+    loan.end().map(Owner::release);
+}
+
+struct OneThreads(std::rc::Rc<()>);
+
+impl Release for OneThreads {
+    type Outcome = ();
+    fn release(self) {}
+}
+
+fn thread_bound_payload_lent(payload: OneThreads) {
+    #[cfg(misuse = "rejected")]
+    Lender::new(payload); // error[E0277]
+    #[cfg(misuse = "accepted")]
+    Lender::new(Payload);
 }
