@@ -16,7 +16,7 @@ from .blocks import (
     unscoped,
 )
 from .budget import Budget
-from .handles import Owned, Resource, own
+from .handles import Owned, Resource, Shared, Ticket, own, share
 from .leaks import leak_check
 
 __all__ = [
@@ -25,12 +25,15 @@ __all__ = [
     "Owned",
     "ProcessStats",
     "Resource",
+    "Shared",
+    "Ticket",
     "arena",
     "is_released",
     "keep",
     "leak_check",
     "own",
     "release",
+    "share",
     "stats",
     "trim",
     "unscoped",
