@@ -16,14 +16,14 @@ pub(super) static TABLE: SpinLock<Table> = SpinLock::new(FxHashMap::with_hasher(
 /// Spares a free the lock while nothing is charged.
 static LENGTH: AtomicUsize = AtomicUsize::new(0);
 
-#[inline]
+#[inline(always)]
 pub(crate) fn insert(address: usize, charge: Charge, word: usize) {
     // A block that was freed without a word gives up its charge here.
     drop(change(|table| table.insert(address, (charge, word))));
 }
 
 /// Refunds the block's charge, if it has one, and returns its word.
-#[inline]
+#[inline(always)]
 pub(crate) fn remove(address: usize) -> Option<usize> {
     if LENGTH.load(Relaxed) == 0 {
         return None;
@@ -37,7 +37,7 @@ pub(crate) fn with_charge<R>(address: usize, work: impl FnOnce(&Charge) -> R) ->
     TABLE.lock().get(&address).map(|(charge, _)| work(charge))
 }
 
-#[inline]
+#[inline(always)]
 fn change<R>(work: impl FnOnce(&mut Table) -> R) -> R {
     let mut table = TABLE.lock();
     let result = work(&mut table);

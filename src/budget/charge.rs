@@ -36,36 +36,58 @@ pub(crate) struct Reservation(ManuallyDrop<Charge>);
 
 impl Reservation {
     /// Checks every limit and takes the bytes in one step, so threads cannot exceed one together.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(payer: Payer<'_>, device: Device, bytes: usize) -> Result<Self, Refusal> {
+        let Some(own) = payer.sole_account().map(|account| account.id()) else {
+            return Self::with_others(payer, device, bytes);
+        };
+        let mut forest = own.lock_forest();
+        let account = payer::admit(&mut forest, own, device, bytes)?;
+        forest.tree(device).take(account.index(), bytes);
+        Ok(Self::of(account, bytes, None))
+    }
+
+    #[inline(never)]
+    fn with_others(payer: Payer<'_>, device: Device, bytes: usize) -> Result<Self, Refusal> {
         let mut own = payer.account.map(|account| (account.id(), account.id().lock_forest()));
         let account = match &mut own {
             Some((account, forest)) => payer::admit(forest, *account, device, bytes)?,
             None => AccountId::SHARED_ROOT.in_same_forest(ROOT, device),
         };
-        let others = payer.shared.map(|_| Others::reserve(payer, device, bytes)).transpose()?;
+        let others = match payer.shared {
+            Some(_) => Others::reserve(payer, device, bytes)?,
+            None => Box::default(),
+        };
         if let Some((_, forest)) = &mut own {
             forest.tree(device).take(account.index(), bytes);
         }
-        Ok(Self(ManuallyDrop::new(Charge { bytes, account: AtomicUsize::new(account.0), others })))
+        Ok(Self::of(account, bytes, Some(others)))
+    }
+
+    #[inline(always)]
+    fn of(account: AccountId, bytes: usize, others: Option<Box<Others>>) -> Self {
+        Self(ManuallyDrop::new(Charge { bytes, account: AtomicUsize::new(account.0), others }))
+    }
+
+    /// Whether one account pays and nothing watches it, so that `commit` needs no payer.
+    #[inline(always)]
+    pub(crate) fn is_private(&self) -> bool {
+        self.0.others.is_none()
     }
 
     /// The allocation has succeeded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(self, payer: Payer<'_>) -> Charge {
         // SAFETY: the reservation is never dropped, so nothing uses the charge in it again.
         let mut charge = unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) };
         let (own, bytes) = (charge.account(), charge.bytes);
-        let shared = charge.others.iter().flat_map(|others| &others.shared);
-        for account in shared.chain(Some(&own).filter(|it| it.index() != ROOT)) {
-            account.lock_forest().tree(own.device()).note_peak(account.index());
+        if own.index() != ROOT {
+            note_peak(own);
         }
         #[cfg(extension)]
         Total::on(own.device()).add(bytes);
-        for observer in payer.observers() {
-            if let Some(note) = observer.charged(own.device(), bytes) {
-                charge.others.get_or_insert_default().notes.push((observer.clone(), note));
-            }
+        if let Some(others) = &mut charge.others {
+            others.commit(payer, own.device(), bytes);
         }
         charge
     }
@@ -198,6 +220,14 @@ impl Others {
         Ok(others)
     }
 
+    #[inline(never)]
+    fn commit(&mut self, payer: Payer<'_>, device: Device, bytes: usize) {
+        self.shared.iter().copied().for_each(note_peak);
+        for observer in payer.observers() {
+            self.notes.extend(observer.charged(device, bytes).map(|note| (observer.clone(), note)));
+        }
+    }
+
     fn refund(&self, device: Device, bytes: usize) {
         if !self.have_heard.swap(true, Relaxed) {
             self.shared.iter().for_each(|&account| refund_to(account, bytes));
@@ -210,6 +240,11 @@ impl Others {
     fn refund_and_drop(self: Box<Self>, device: Device, bytes: usize) {
         self.refund(device, bytes);
     }
+}
+
+#[inline(always)]
+fn note_peak(account: AccountId) {
+    account.lock_forest().tree(account.device()).note_peak(account.index());
 }
 
 #[inline(always)]

@@ -112,7 +112,7 @@ impl<'a> Payer<'a> {
 }
 
 /// Returns the account's id in the device's tree, if `bytes` more would fit there.
-#[inline]
+#[inline(always)]
 pub(super) fn admit(
     forest: &mut Forest,
     account: AccountId,

@@ -2,7 +2,6 @@
 //!
 //! It uses no other folder.
 
-#[cfg(extension)]
 pub(crate) mod imports;
 #[cfg(extension)]
 pub(crate) mod library;

@@ -1,11 +1,13 @@
 //! Counts and limits what torch's CUDA allocator hands out.
 
+use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::allocator::{Refused, Router};
-use crate::budget::{Device, Reservation, by_address};
+use crate::budget::{Device, Payer, Reservation, by_address};
+use crate::os::imports::{Imports, Slot};
 
 /// Torch's caching allocator rounds each request up to this.
 const GRANULE: usize = 512;
@@ -18,9 +20,11 @@ struct Gate {
     reserve: extern "C" fn(usize, &mut MaybeUninit<Reservation>, &mut Refused) -> bool,
     settle: unsafe extern "C" fn(*mut Reservation, usize, usize),
     forget: extern "C" fn(usize) -> usize,
+    import_slot: unsafe extern "C" fn(*const c_char, *const c_char) -> usize,
+    redirect: unsafe extern "C" fn(usize, usize) -> bool,
 }
 
-assert_layout!(Gate, 24, reserve: 0, settle: 8, forget: 16);
+assert_layout!(Gate, 40, reserve: 0, settle: 8, forget: 16, import_slot: 24, redirect: 32);
 const _: () = assert!(size_of::<Reservation>() == 24, "`Reserved` in cuda.cpp holds one");
 
 /// Mirrors `Coverage` in cuda.cpp, which makes its values.
@@ -42,7 +46,8 @@ shim! {
 
 /// Call it once. It starts nothing, and does nothing where torch has no CUDA.
 pub(super) fn install<R: Router>() {
-    let gate = Gate { reserve: Callbacks::<R>::reserve, settle: Callbacks::<R>::settle, forget };
+    let (reserve, settle) = (Callbacks::<R>::reserve, Callbacks::<R>::settle);
+    let gate = Gate { reserve, settle, forget, import_slot, redirect };
     // SAFETY: the callbacks may be called from any thread, for the life of the process.
     unsafe { ta_install_cuda_gate(&gate) };
 }
@@ -93,11 +98,11 @@ impl<R: Router> Callbacks<R> {
         drop(catch_unwind(AssertUnwindSafe(|| {
             if block != 0 {
                 // The payer is looked up again, since torch may have run Python code meanwhile.
-                by_address::insert(
-                    block,
-                    R::with_payer(|payer| reservation.commit(payer)),
-                    deleter,
-                );
+                let charge = match reservation.is_private() {
+                    true => reservation.commit(Payer::default()),
+                    false => R::with_payer(|payer| reservation.commit(payer)),
+                };
+                by_address::insert(block, charge, deleter);
             }
         })));
     }
@@ -105,4 +110,21 @@ impl<R: Router> Callbacks<R> {
 
 extern "C" fn forget(block: usize) -> usize {
     catch_unwind(|| by_address::remove(block)).ok().flatten().unwrap_or(0)
+}
+
+/// # Safety
+/// Both must be C strings.
+unsafe extern "C" fn import_slot(library: *const c_char, function: *const c_char) -> usize {
+    // SAFETY: promised by the caller.
+    let (library, function) = unsafe { (CStr::from_ptr(library), CStr::from_ptr(function)) };
+    let imports = Imports::of(&library.to_string_lossy());
+    let found = imports.and_then(|it| it.slots().find(|(name, _)| *name == function));
+    found.map_or(0, |(_, slot)| slot.address)
+}
+
+/// # Safety
+/// As for [`Slot::redirect`].
+unsafe extern "C" fn redirect(address: usize, function: usize) -> bool {
+    // SAFETY: passed on from the caller.
+    unsafe { Slot { address }.redirect(function) }.is_ok()
 }

@@ -6,12 +6,15 @@
 // every later allocation down. All is found by name, so it needs no CUDA header or library.
 #include <c10/core/Allocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <dlfcn.h>
+#include <link.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <span>
 
 #include "refusal.h"
-#include "relink.h"
 
 namespace torcharena {
 namespace cuda {
@@ -29,9 +32,12 @@ struct Gate {
   void (*settle)(Reserved* reserved, void* block, c10::DeleterFnPtr replaced);
   // Returns what `settle` was given as `replaced`.
   c10::DeleterFnPtr (*forget)(void* block);
+  // The slot through which the library with this file name calls a function, or null.
+  void** (*import_slot)(const char* library, const char* function);
+  bool (*redirect)(void** slot, void* function);
 };
 
-static_assert(sizeof(Gate) == 24);
+static_assert(sizeof(Gate) == 40);
 
 // Mirrors `Coverage` in cuda.rs.
 enum class Coverage : uint8_t { NoCuda, Counted, Uncounted };
@@ -45,6 +51,11 @@ void** report_slot;
 std::atomic<bool> has_started;
 // The block that the caching allocator last handed to this thread.
 thread_local void* reported_block;
+
+template <typename Function>
+bool overwrite(void** slot, Function* function) {
+  return rust.redirect(slot, reinterpret_cast<void*>(function));
+}
 
 // It runs under the device's lock, so before another thread can be given a freed address.
 void hear_report(void* block, int64_t bytes, size_t in_use, size_t cached, c10::Device device) {
@@ -158,13 +169,24 @@ void** current_vtable() { return *reinterpret_cast<void***>(current_allocator->l
 
 void* loaded(const char* library) { return dlopen(library, RTLD_LAZY | RTLD_NOLOAD); }
 
+// The slots of an exported vtable, as an object's pointer to it sees them. Empty if there is none.
+std::span<void*> exported_vtable(void* library, const char* name) {
+  constexpr size_t kHeader = 2;  // the offset to the top, and the type
+  Dl_info info;
+  void *table = dlsym(library, name), *symbol = nullptr;
+  if (!table || !dladdr1(table, &info, &symbol, RTLD_DL_SYMENT) || !symbol) return {};
+  const size_t length = static_cast<const ElfW(Sym)*>(symbol)->st_size / sizeof(void*);
+  return std::span(static_cast<void**>(table), length).subspan(kHeader);
+}
+
 void install() {
   void *core = loaded("libc10_cuda.so"), *operators = loaded("libtorch_cuda.so");
   // ROCm calls its devices "cuda" too.
   has_cuda = core || loaded("libc10_hip.so");
   if (!core || !operators) return;
   void* global = dlsym(core, "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
-  void** slot = import_slot(core, "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE");
+  void** slot =
+      rust.import_slot("libc10_cuda.so", "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE");
   const std::span<void*> pluggable = exported_vtable(operators, kVtable);
   Places places;
   for (size_t method = 0; method < kMethods.size(); ++method) {
