@@ -110,6 +110,7 @@ $(DOWNLOADS)/actionlint/bin/actionlint:
 
 bench: setup
 	$(PY) benches/overhead.py
+	tests/cuda/with-cuda $(PY) benches/device_overhead.py
 	$(PY) benches/scaling.py
 	$(PY) benches/compare.py --chart target/performance.svg
 
