@@ -95,9 +95,17 @@ impl<T: Release> ThreadBound<T> {
         lock(&self.value).as_ref().map(look)
     }
 
-    /// On its own thread, moves the value to where any thread can [`claim`](Self::claim) it.
-    pub(crate) fn offer(&self) -> Result<Self, Unavailable> {
-        self.check()?;
+    /// Whether its thread is that of `queue`.
+    pub(crate) fn belongs_to(&self, queue: &Arc<ReleaseQueue<T>>) -> bool {
+        Arc::ptr_eq(&self.queue, queue)
+    }
+
+    /// Moves the value to where any thread can [`claim`](Self::claim) it. That is for its own
+    /// thread to do, or for one that works for it, and shows its queue as `employer`.
+    pub(crate) fn offer(&self, employer: Option<&Arc<ReleaseQueue<T>>>) -> Result<Self, Unavailable> {
+        if !employer.is_some_and(|queue| self.belongs_to(queue)) {
+            self.check()?;
+        }
         let value = Mutex::new(Some(self.take_anywhere()?));
         Ok(Self { queue: self.queue.clone(), value, is_offered: true })
     }
@@ -188,7 +196,7 @@ mod tests {
         };
         let bound = ThreadBound::new(Reporter(sender), ReleaseQueue::for_this_thread());
         assert_eq!(claim(&bound), Err(Unavailable::WrongThread));
-        assert_eq!(claim(&bound.offer().unwrap()), Ok(()));
+        assert_eq!(claim(&bound.offer(None).unwrap()), Ok(()));
         assert_ne!(releases.recv().unwrap(), thread::current().id());
     }
 

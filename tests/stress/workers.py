@@ -13,6 +13,7 @@ import limits
 import process
 import releases
 import reports
+import serving
 import torch
 import training
 from checks import WrongValue
@@ -22,7 +23,7 @@ import torcharena
 
 ACTIONS = [
     action
-    for module in (training, releases, handles, reports, limits, process)
+    for module in (training, releases, handles, reports, limits, serving, process)
     for action in module.ACTIONS
 ]
 

@@ -1,1 +1,1 @@
-"""What the integrations with other libraries share. They use the public API alone."""
+"""The integrations with other libraries, and what they share."""

@@ -5,7 +5,7 @@
 use std::rc::Rc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyCode, PyDict, PyFrame};
+use pyo3::types::{PyCode, PyDict};
 
 use super::arguments::{self, Given};
 use super::limit;
@@ -14,7 +14,7 @@ use crate::os::thread_exit::ParkOnExit;
 use crate::python::block::{Block, members};
 use crate::python::census::history::{self, History};
 use crate::python::census::{self, Subject, watch};
-use crate::python::cpython::{self, CallId};
+use crate::python::cpython;
 use crate::python::host::{Finding, callbacks};
 use crate::python::owned::threads;
 use crate::python::tracking::{Options, Purpose};
@@ -85,10 +85,6 @@ impl ArenaObject {
         let options = decorator.0.with_options(py, |options| options.clone())?;
         let line = code.and_then(cpython::first_line);
         self.0.with_options(py, |own| *own = Options { line, ..options })
-    }
-
-    fn _tie_to(&self, frame: &Bound<'_, PyFrame>) -> PyResult<()> {
-        self.0.with_options(frame.py(), |options| options.tied_to = Some(CallId::of(frame)))
     }
 
     fn __enter__(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {

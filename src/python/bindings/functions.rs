@@ -12,7 +12,7 @@ use crate::python::host::{self, ReleaseRecord, SourceLine};
 use crate::python::owned::{self, Handle, threads};
 use crate::python::reach::{Reach, search};
 use crate::python::release as releasing;
-use crate::python::tracking::{BIRTHS, hooks};
+use crate::python::tracking::{BIRTHS, Purpose, current, hooks};
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     macro_rules! add {
@@ -20,7 +20,7 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     }
     add!(keep, release, is_released, stats, trim);
     add!(birth_count, tensors_in, release_record, user_line, format_size, parse_limit);
-    add!(warn_on_use);
+    add!(resumable_checks, warn_on_use);
     Ok(())
 }
 
@@ -44,6 +44,14 @@ fn is_released(obj: &Bound<'_, PyAny>) -> PyResult<bool> {
         true => Ok(members::is_released(obj)),
         false => Err(wrong_type("obj", "a tensor or a handle", obj)),
     }
+}
+
+/// The lines of this thread's leak checks and limits that a `yield` would suspend.
+#[pyfunction]
+fn resumable_checks(py: Python<'_>) -> Vec<SourceLine> {
+    let mut arenas = current::resumable(py);
+    arenas.retain(|it| it.options.purpose == Purpose::LeakCheck || !it.options.limit.by_device.is_empty());
+    arenas.iter().map(|arena| (&arena.site.line).into()).collect()
 }
 
 /// The fields of `torcharena.stats()`.

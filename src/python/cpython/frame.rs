@@ -107,11 +107,6 @@ impl CallId {
     pub(crate) fn runs(self, code: &Bound<'_, PyAny>) -> bool {
         self.code == code.as_ptr() as usize
     }
-
-    pub(crate) fn of(object: &Bound<'_, PyFrame>) -> Self {
-        // SAFETY: the frame is not used once Python code has run.
-        unsafe { Frame::of(object) }.call()
-    }
 }
 
 pub(crate) struct Variable<'py> {

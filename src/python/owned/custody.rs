@@ -1,6 +1,9 @@
 //! The two ways in which a handle holds its payload.
 
+use pyo3::prelude::*;
+
 use super::payload::Payload;
+use super::threads;
 use crate::scope::{Lender, Loan, Owner, ThreadBound, Unavailable};
 
 pub(super) enum Custody {
@@ -12,11 +15,22 @@ pub(super) enum Custody {
 
 impl Custody {
     /// Whether this thread may use the payload, and close the handle.
-    pub(super) fn check(&self) -> Result<(), Unavailable> {
+    pub(super) fn check(&self, py: Python<'_>) -> Result<(), Unavailable> {
         match self {
-            Self::OneThread(bound) => bound.check(),
+            Self::OneThread(bound) => bound.check().or_else(|reason| match reason {
+                Unavailable::WrongThread if self.is_employers(py) => Ok(()),
+                _ => Err(reason),
+            }),
             Self::AnyThread(lender) => lender.lend().map(drop).ok_or(Unavailable::Spent),
         }
+    }
+
+    /// Whether this is one of autograd's threads, working for the handle's own.
+    pub(super) fn is_employers(&self, py: Python<'_>) -> bool {
+        self.bound().is_some_and(|bound| {
+            bound.check() == Err(Unavailable::WrongThread)
+                && threads::employer(py).is_some_and(|queue| bound.belongs_to(&queue))
+        })
     }
 
     /// `look` must run no Python code.

@@ -53,7 +53,8 @@ impl Handle {
     pub(super) fn open(handle: &Bound<'_, Self>, payload: Payload, label: String) -> PyResult<()> {
         let py = handle.py();
         handle.get().check_is_new()?;
-        let payload = ThreadBound::new(payload, threads::release_queue(py)?);
+        let queue = threads::home_for(py, payload.charge().is_none())?;
+        let payload = ThreadBound::new(payload, queue);
         Self::fill(handle, Custody::OneThread(payload), label, cpython::user_line(py, None), true);
         Ok(())
     }
@@ -74,7 +75,7 @@ impl Handle {
     /// The old payload is released now, or by its last borrower.
     pub(super) fn replace(&self, py: Python<'_>, payload: Payload) -> PyResult<()> {
         let state = self.state()?;
-        state.payload.check().map_err(|reason| state.error(py, reason))?;
+        state.payload.check(py).map_err(|reason| state.error(py, reason))?;
         let old = state.lender()?.replace(Lender::new(payload));
         old.and_then(Loan::end).map_or(Ok(()), Owner::release)
     }
@@ -82,7 +83,8 @@ impl Handle {
     /// Moves the payload into `ticket`, from which any thread can claim it.
     pub(crate) fn transfer(&self, ticket: &Bound<'_, Self>) -> PyResult<()> {
         self.check_thread(ticket.py())?;
-        self.move_into(ticket, HandleEnd::Transferred, ThreadBound::offer)
+        let employer = threads::employer(ticket.py());
+        self.move_into(ticket, HandleEnd::Transferred, |payload| payload.offer(employer.as_ref()))
     }
 
     /// Moves this ticket's payload into `handle`, on the calling thread.
@@ -93,7 +95,7 @@ impl Handle {
                 "this ticket for the {label} was already used"
             )));
         }
-        let queue = threads::release_queue(handle.py())?;
+        let queue = threads::home_for(handle.py(), self.owns_a_value())?;
         self.move_into(handle, HandleEnd::Claimed, |payload| payload.claim(queue))
     }
 
@@ -103,7 +105,7 @@ impl Handle {
         if let Some(arena) = &state.history(py).dry_run_close {
             callbacks(py).warn_dry_run_close(py, &state.label, arena.into())?;
         }
-        state.payload.check().map_err(|reason| state.error(py, reason))
+        state.payload.check(py).map_err(|reason| state.error(py, reason))
     }
 
     /// The value or the address.
@@ -120,7 +122,7 @@ impl Handle {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.0.get().is_some_and(|state| state.payload.check() != Err(Unavailable::Spent))
+        self.0.get().is_some_and(|state| state.payload.peek(|_| ()).is_some())
     }
 
     /// False for a `Shared`, which is no one thread's.
@@ -136,7 +138,7 @@ impl Handle {
     /// Fails as `close` would on this thread.
     pub(super) fn check_thread(&self, py: Python<'_>) -> PyResult<()> {
         let state = self.state()?;
-        match state.payload.check() {
+        match state.payload.check(py) {
             Err(Unavailable::WrongThread) => Err(state.error(py, Unavailable::WrongThread)),
             _ => Ok(()),
         }
@@ -160,7 +162,20 @@ impl Handle {
             state.disown(py);
             return Ok(());
         }
-        match state.payload.take() {
+        let taken = match state.payload.bound().filter(|_| state.payload.is_employers(py)) {
+            None => state.payload.take(),
+            // A value can be released anywhere, but a resource waits for its own thread.
+            Some(bound) if state.is_value => {
+                let here = threads::release_queue(py)?;
+                let offered = bound.offer(threads::employer(py).as_ref());
+                offered.and_then(|it| it.claim(here)?.take()).map(Some)
+            }
+            Some(_) => {
+                state.send_to_its_thread(py);
+                return Ok(());
+            }
+        };
+        match taken {
             Ok(owner) => {
                 state.end(py, HandleEnd::Closed);
                 owner.map_or(Ok(()), Owner::release)
@@ -173,7 +188,7 @@ impl Handle {
     /// For the end of a block, which a generator can reach on any thread.
     pub(crate) fn close_from_any_thread(&self, py: Python<'_>) -> PyResult<()> {
         let state = self.state()?;
-        if state.payload.check() != Err(Unavailable::WrongThread) || state.generation.is_inherited()
+        if state.payload.check(py) != Err(Unavailable::WrongThread) || state.generation.is_inherited()
         {
             return self.close(py);
         }

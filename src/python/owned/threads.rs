@@ -1,16 +1,20 @@
 //! What happens when a thread first calls the library, at each later call, and as it ends.
+//!
+//! During a backward pass, autograd's threads work for its caller, and may use its handles.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::payload::Payload;
 use crate::os::thread_exit::ParkOnExit;
-use crate::python::cpython::{AnyThreadWithGil, Gil, ThisThread, from_hook};
-use crate::python::host::ArenaError;
+use crate::python::cpython::{AnyThreadWithGil, AroundMethod, Gil, Original, ThisThread, from_hook, hook_method};
+use crate::python::host::{ArenaError, host};
 use crate::python::release;
-use crate::python::tracking::current;
+use crate::python::tracking::{current, lend_to_passes, loans};
 use crate::python::tracking::generation::Generation;
 use crate::scope::{Owner, ReleaseQueue};
 
@@ -60,8 +64,53 @@ fn register_new(py: Python<'_>) -> PyResult<()> {
 
 pub(super) fn release_queue(py: Python<'_>) -> PyResult<Queue> {
     register(py)?;
+    follow_backward_passes(py)?;
     let mut queues = QUEUES.write(py);
     Ok(queues.0.entry(current::thread_id()).or_insert_with(ReleaseQueue::for_this_thread).clone())
+}
+
+/// The queue of the thread whose backward pass is running this code.
+pub(super) fn employer(py: Python<'_>) -> Option<Queue> {
+    QUEUES.read(py).0.get(&loans::lender_thread(py)?).cloned()
+}
+
+/// The queue for a new handle. A value that a hook owns is its caller's, as it would be on the
+/// CPU. A resource is freed where it was made, since its library may need that.
+pub(super) fn home_for(py: Python<'_>, is_value: bool) -> PyResult<Queue> {
+    employer(py).filter(|_| is_value).map_or_else(|| release_queue(py), Ok)
+}
+
+/// A program with handles needs this even if it never opens an arena.
+fn follow_backward_passes(py: Python<'_>) -> PyResult<()> {
+    static FOLLOWS: AtomicBool = AtomicBool::new(false);
+    if !FOLLOWS.load(Relaxed) {
+        lend_to_passes(py)?;
+        hook_method::<AfterPass>(host(py).engine.bind(py))?;
+        FOLLOWS.store(true, Relaxed);
+    }
+    Ok(())
+}
+
+/// Frees the resources that a pass's hooks closed, now that their own thread is back.
+struct AfterPass;
+
+impl AroundMethod for AfterPass {
+    const NAME: &str = "run_backward";
+    type Note = ();
+
+    fn original() -> &'static Original {
+        static ORIGINAL: Original = Original::new();
+        &ORIGINAL
+    }
+
+    /// A hook may make a handle for a caller that has none yet.
+    fn before(engine: &Bound<'_, PyAny>, _arguments: &Bound<'_, PyTuple>) -> PyResult<()> {
+        release_queue(engine.py()).map(drop)
+    }
+
+    fn after(engine: &Bound<'_, PyAny>, (): (), _has_failed: bool) {
+        release_queued(engine.py());
+    }
 }
 
 /// Every public function starts with it, and holds the result until it returns.

@@ -72,7 +72,7 @@ impl Arena {
         let inherited_recorder = || parent.as_ref()?.recorder.clone();
         Self {
             recorder: Recorder::for_arena(&options, budget.account()).or_else(inherited_recorder),
-            attachment: options.tied_to.map_or(attachment, Attachment::Resumable),
+            attachment,
             first_node: if options.free_graphs || options.policy == Policy::All {
                 graph::next_sequence()
             } else {

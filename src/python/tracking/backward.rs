@@ -12,7 +12,7 @@ use crate::python::host::host;
 use crate::sys::cuda;
 use crate::sys::loan::Lending;
 
-pub(super) fn lend_to_passes(py: Python<'_>) -> PyResult<()> {
+pub(crate) fn lend_to_passes(py: Python<'_>) -> PyResult<()> {
     hook_method::<Lend>(host(py).engine.bind(py))
 }
 

@@ -146,6 +146,17 @@ fn unless_unscoped(arena: &Rc<Arena>) -> Option<&Rc<Arena>> {
     (arena.options.purpose != Purpose::Unscoped).then_some(arena)
 }
 
+/// This thread's open arenas whose `with` is in a generator or a coroutine, in any context.
+pub(crate) fn resumable(_py: Python<'_>) -> Vec<Rc<Arena>> {
+    let is_resumable =
+        |it: &&Rc<Arena>| it.is_open() && matches!(it.attachment, Attachment::Resumable(_));
+    let list = |it: &mut ThreadArenas| {
+        let stacks = it.other_contexts.values().chain([&it.stack]);
+        stacks.flat_map(Stack::arenas).filter(is_resumable).cloned().collect()
+    };
+    with_arenas(list).unwrap_or_default()
+}
+
 /// Names the current arena, or the one around it, that has this account. It needs no GIL.
 pub(super) fn describe(account: AccountId) -> Option<String> {
     let describe = |arena: &Rc<Arena>| (arena.account().id() == account).then(|| arena.describe());

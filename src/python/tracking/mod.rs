@@ -19,6 +19,7 @@ mod site;
 mod stack;
 
 pub(crate) use arena::{Arena, Attachment};
+pub(crate) use backward::lend_to_passes;
 pub(crate) use births::{BIRTHS, Births, Record, record_birth};
 pub(crate) use options::{Limit, Options, Policy, Purpose};
 pub(crate) use site::Site;

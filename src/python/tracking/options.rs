@@ -6,7 +6,6 @@ use pyo3::prelude::*;
 
 use crate::budget::Limits;
 use crate::leaks::Line;
-use crate::python::cpython::CallId;
 
 /// The `release=` argument.
 #[derive(Clone, Copy, PartialEq, Default)]
@@ -56,9 +55,6 @@ pub(crate) struct Options {
     pub(crate) stacks: bool,
     /// A decorated function's line, which stands in for that of a `with`.
     pub(crate) line: Option<Line>,
-    /// A trainer's loop. The arena is current only inside it, since an exception that ends the
-    /// loop is not reported to the callback that would close the arena.
-    pub(crate) tied_to: Option<CallId>,
 }
 
 impl Options {

@@ -1,0 +1,124 @@
+"""What the markers put around one test."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import inspect
+import unittest
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import pytest
+import torch
+
+from torcharena import ArenaWarning, Budget, LeakError, Report, arena, keep, leak_check, snapshot
+from torcharena._integrations.only_held import held_only_by
+
+
+class Checks:
+    def __init__(self, item: Any, leaks: pytest.Mark | None, limit: pytest.Mark | None) -> None:
+        self._item, self._leaks, self._limit = item, leaks, limit
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """An arena covers one task, so for an async test it is opened in the test's own."""
+        item = self._item
+        function = item.obj if isinstance(item, pytest.Function) else None
+        with pytest.MonkeyPatch.context() as patch:
+            if isinstance(getattr(item, "instance", None), unittest.IsolatedAsyncioTestCase):
+                patch.setattr(item, "obj", self._wrap(item.obj))
+                patch.setitem(vars(item.instance), item.name, item.obj)
+            elif inspect.iscoroutinefunction(function):
+                patch.setattr(item, "obj", self._wrap(function))
+            else:
+                patch.setattr(item, "runtest", self._wrap(item.runtest))
+            yield
+
+    def _wrap(self, test: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with self._around(is_async=False):
+                return test(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with self._around(is_async=True):
+                return await test(*args, **kwargs)
+
+        return functools.wraps(test)(call_async if inspect.iscoroutinefunction(test) else call)
+
+    @contextlib.contextmanager
+    def _around(self, is_async: bool) -> Iterator[None]:
+        __tracebackhide__ = True
+        if self._leaks is None:
+            with self._limited():
+                yield
+            return
+        before = snapshot() if is_async else None
+        check = leak_check(*self._leaks.args, **self._leaks.kwargs)
+        with Budget(None) as everywhere, check:
+            with self._limited():
+                yield
+            figures = check.stats
+            if figures.born > figures.released or _bytes(everywhere):
+                keep(held_only_by(self._held_by_pytest(), (pytest.Item, pytest.Config)))
+            own = {device: check.stats_on(device).live_bytes for device in check._devices()}
+            elsewhere = any(size > own.get(it, 0) for it, size in _bytes(everywhere).items())
+        if elsewhere:
+            self._blame_other_tasks(before, check)
+
+    @contextlib.contextmanager
+    def _limited(self) -> Iterator[None]:
+        if self._limit is None:
+            yield
+            return
+        name, size = self._item.name, _size(*self._limit.args, **self._limit.kwargs)
+        # The budget follows the test's tasks. The arena knows the lines, and notices executors.
+        with Budget(size, name=name), arena(name, limit=size, release="none"):
+            yield
+
+    def _blame_other_tasks(self, before: Report | None, check: leak_check) -> None:
+        __tracebackhide__ = True
+        if before is None:
+            text = (
+                "tasks or threads that this test started have left tensors alive, which no_leaks "
+                "checks only for a test that is `async def`."
+            )
+            warnings.warn(text, ArenaWarning, stacklevel=1)
+            return
+        added = [replace(it, kind="leak") for it in (snapshot() - before).groups if it.kind == "live"]
+        report = Report.of("The test's tasks left survivors.", added, check._suppressions)
+        if report.leaks:
+            raise LeakError(report)
+
+    def _held_by_pytest(self) -> list[object]:
+        """What pytest lets go of, or puts back, at teardown."""
+        item = self._item
+        instance = getattr(item, "instance", None)
+        held = [instance, item.user_properties]
+        if logs := item.config.pluginmanager.get_plugin("logging-plugin"):
+            held += [*logs.caplog_handler.records, *logs.report_handler.records]
+        if doctest := getattr(item, "dtest", None):
+            held += [doctest.globs, getattr(builtins, "_", None)]
+        for fixture in getattr(item, "funcargs", {}).values():
+            if isinstance(fixture, pytest.WarningsRecorder):
+                held += fixture.list
+            elif isinstance(fixture, pytest.MonkeyPatch):
+                held += [getattr(owner, name, None) for owner, name, _ in fixture._setattr]
+                held += [mapping.get(key) for mapping, key, _ in fixture._setitem]
+        return held
+
+
+def _size(size: Any) -> Any:
+    return size
+
+
+def _bytes(budget: Budget) -> dict[str, int]:
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    devices = ["cpu", *(f"cuda:{it}" for it in range(gpus))]
+    live = {device: budget.stats_on(device).live_bytes for device in devices}
+    return {device: size for device, size in live.items() if size}
