@@ -30,6 +30,8 @@ SIDES = {
     "arena": (None, {}),
 }
 WARM_UP = 1
+# An arena may grow by this multiple of stock's growth, plus this many MiB.
+MOST_GROWTH = 1.05, 16
 
 
 def mebibytes(field):
@@ -126,7 +128,7 @@ def play_round(workload, sides):
 
 def compare(workload, sides, count):
     """Prints a row for each side, and returns its speed as a multiple of the first side's."""
-    present, speeds = [side for side in sides if environment(side)], {}
+    present, speeds, growths = [side for side in sides if environment(side)], {}, {}
     rounds = [play_round(workload, present) for _ in range(count)]
     turns, ends = [turn for turns in rounds for turn in turns], [turns[-1] for turns in rounds]
     for side in sides:
@@ -137,14 +139,18 @@ def compare(workload, sides, count):
         low, speeds[side], high = statistics.quantiles(ratios)
         ms = statistics.median(turn[side]["ms"] for turn in turns)
         faults = statistics.mean(turn[side]["faults"] for turn in turns)
-        peak, growth = (
+        peak, growths[side] = (
             statistics.median(end[side][it] for end in ends) for it in ("peak", "growth")
         )
         print(
             f"{workload:<18} {side:<9} {ms:8.2f} {speeds[side]:6.2f} {low:5.2f} to {high:5.2f} "
-            f"{faults:12.0f} {peak:9.0f} {growth:11.0f}",
+            f"{faults:12.0f} {peak:9.0f} {growths[side]:11.0f}",
             flush=True,
         )
+    if {"stock", "arena"} <= growths.keys():
+        allowed = MOST_GROWTH[0] * growths["stock"] + MOST_GROWTH[1]
+        share = growths["arena"] / allowed
+        print(f"{workload:<18} grew by {share:.2f} of the {allowed:.0f} MiB allowed")
     return speeds
 
 
@@ -182,7 +188,7 @@ def main():
     options = parser.parse_args()
     if options.measure:
         return measure(options.workloads[0], options.measure)
-    from workloads import WORKLOADS
+    from workloads import ADVERSE, WORKLOADS
 
     columns = " ms/step  speed      quartiles  faults/step  peak MiB  growth MiB"
     print(f"{'workload':<18} {'side':<9} {columns}")
@@ -190,7 +196,7 @@ def main():
     speeds = {name: compare(name, sides, options.rounds) for name in options.workloads or WORKLOADS}
     print("All sides gave the same outputs.")
     if options.chart:
-        draw(speeds, options.chart)
+        draw({name: row for name, row in speeds.items() if name not in ADVERSE}, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The programs that `compare.py` times. Each returns a step, a count of turns, and steps a turn."""
 
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -121,16 +122,77 @@ def eight_threads(scope):
     return step, 10, 8
 
 
-WORKLOADS = {
-    function.__name__.replace("_", "-"): function
-    for function in (
-        fragmenting,
-        large_activations,
-        images,
-        resnet50,
-        minilm,
-        mlp,
-        generate,
-        eight_threads,
-    )
-}
+def growing_sizes(scope):
+    """Each temporary is larger than the last, and a result lands behind it."""
+    sizes, results = itertools.count(33 << 18, 1 << 18), []
+
+    def step():
+        with scope():
+            results.append(torch.ones(next(sizes))[: 1 << 17].clone())
+        return results[-1]
+
+    return step, 10, 6
+
+
+def concatenating(scope):
+    """One tensor grows by `cat`, 4 MiB at a time."""
+    rows, joined = torch.randn(128, 8192), torch.empty(0, 8192)
+
+    def step():
+        nonlocal joined
+        with scope():
+            joined = torch.cat([joined, rows * 2])
+        return joined[-1].clone()
+
+    return step, 12, 4
+
+
+def sparse_cache(scope):
+    """Each request allocates a cache of 512 MiB, and writes a different hundredth of it."""
+    places, x = random.Random(0), torch.randn(8, 256, 4096)
+
+    def serve():
+        cache, first = torch.empty(8, 4096, 4096), places.randrange(4000)
+        cache[:, first : first + 40] = (x * 2).relu()[:, :40]
+        return cache[:, first].clone()
+
+    return inference(scope, serve), 10, 4
+
+
+def random_sizes(scope):
+    """Tensors of 1 KiB to 48 MiB replace one another at random."""
+    choices, held = random.Random(0), [None] * 64
+
+    def step():
+        with scope():
+            for _ in range(16):
+                held[choices.randrange(64)] = torch.ones(int(2 ** choices.uniform(8, 23.6)))
+        return torch.tensor([len(it) for it in held if it is not None])
+
+    return step, 12, 8
+
+
+def odd_sizes(scope):
+    """A buffer fills with tensors that are just over a size class or a page."""
+    buffer = []
+
+    def step():
+        with scope():
+            buffer.extend(
+                torch.ones(count) for count in (1025, 2049, 4097, 65537) for _ in range(8)
+            )
+        return buffer[-1]
+
+    return step, 10, 10
+
+
+def by_name(*functions):
+    return {function.__name__.replace("_", "-"): function for function in functions}
+
+
+USUAL = by_name(
+    fragmenting, large_activations, images, resnet50, minilm, mlp, generate, eight_threads
+)
+# These are hard on a pool, and are here for their memory.
+ADVERSE = by_name(growing_sizes, concatenating, sparse_cache, random_sizes, odd_sizes)
+WORKLOADS = USUAL | ADVERSE

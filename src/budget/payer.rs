@@ -60,6 +60,13 @@ impl<'a> Payer<'a> {
             .unwrap_or(usize::MAX)
     }
 
+    /// The least room on the CPU under a limit that is at least half used.
+    #[inline]
+    pub(crate) fn tight_room(self) -> Option<usize> {
+        let room = |id: AccountId| id.lock_forest().tree(Device::CPU).tight_room(id.index());
+        self.accounts().filter(|it| it.is_limited()).map(Account::id).filter_map(room).min()
+    }
+
     /// Runs `attempt` until it succeeds, or no observer can make more room for it.
     #[inline(always)]
     pub(crate) fn pay<T>(self, attempt: impl Fn() -> Result<T, Refusal>) -> Result<T, Failure> {

@@ -296,6 +296,17 @@ impl Tree {
         self.path_upwards().map(room).min().unwrap_or(UNLIMITED)
     }
 
+    /// The least room under a limit that is at least half used.
+    pub(super) fn tight_room(&mut self, index: Index) -> Option<usize> {
+        self.move_to(index);
+        let figures =
+            self.path_upwards().map(|it| (self.nodes[it.index].limit, self.live(it.index)));
+        figures
+            .filter(|&(limit, live)| live >= limit / 2)
+            .map(|(limit, live)| limit.saturating_sub(live))
+            .min()
+    }
+
     #[inline]
     fn fits(&self, bytes: usize) -> bool {
         bytes <= self.current.ceiling - self.total

@@ -1,49 +1,127 @@
 //! Address space and pages.
 
-use std::{mem, ptr};
+use std::ops::Range;
+use std::{io, mem, ptr};
 
-pub(crate) const PAGE: usize = 4 << 10;
-pub(crate) const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const PAGE: usize = 4096;
+/// What one page table maps, and the size of a huge page.
+pub(crate) const FRAME: usize = 2 << 20;
 
-/// Reserves `len` bytes of inaccessible address space on a huge-page boundary, for good.
-pub(crate) fn reserve(len: usize) -> Option<usize> {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+const ANONYMOUS: libc::c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+/// Reserves `len` bytes of inaccessible address space, at a multiple of `alignment`.
+pub(crate) fn reserve(len: usize, alignment: usize) -> Option<Range<usize>> {
+    let padded = len.checked_add(alignment)?;
     // SAFETY: a new anonymous mapping at an address of the kernel's choice overlaps nothing.
-    let start =
-        unsafe { libc::mmap(ptr::null_mut(), len + HUGE_PAGE, libc::PROT_NONE, flags, -1, 0) };
-    (start != libc::MAP_FAILED).then(|| (start as usize).next_multiple_of(HUGE_PAGE))
+    let base = unsafe { libc::mmap(ptr::null_mut(), padded, libc::PROT_NONE, ANONYMOUS, -1, 0) };
+    if base == libc::MAP_FAILED {
+        return None;
+    }
+    // The kernel maps downwards, so the highest choice often adjoins the last reservation.
+    let base = base as usize;
+    let start = (base + alignment) / alignment * alignment;
+    // SAFETY: both ends are parts of the new mapping that nothing has seen.
+    unsafe {
+        release(base..start);
+        release(start + len..base + padded);
+    }
+    Some(start..start + len)
+}
+
+/// Ends a reservation, or a part of one.
+///
+/// # Safety
+/// The range must be the caller's, and is not to be used again unless this fails.
+pub(crate) unsafe fn release(range: Range<usize>) -> bool {
+    // SAFETY: the caller gives up the range.
+    range.is_empty() || unsafe { libc::munmap(range.start as _, range.len()) == 0 }
 }
 
 /// Makes reserved pages usable. The kernel refuses a size that it could never back.
 ///
-/// # Safety
-/// The range must lie in a reservation of the caller's.
-pub(crate) unsafe fn commit(start: usize, len: usize) -> bool {
-    // SAFETY: the caller owns the range, and access is only widened.
-    unsafe { libc::mprotect(start as _, len, libc::PROT_READ | libc::PROT_WRITE) == 0 }
-}
-
-/// Hands back the whole pages within a range.
+/// They get no huge pages, with which one write would make a whole frame resident, and the kernel
+/// would refill in the background what [`purge`] gave back.
 ///
 /// # Safety
-/// The range must lie in a reservation of the caller's, and hold nothing that will be read again.
-pub(crate) unsafe fn purge(start: usize, len: usize) {
-    let (first, end) = (start.next_multiple_of(PAGE), (start + len) / PAGE * PAGE);
-    if first < end {
-        // SAFETY: the caller gives up the contents.
-        unsafe { libc::madvise(first as _, end - first, libc::MADV_DONTNEED) };
+/// The range must lie in a reservation of the caller's.
+pub(crate) unsafe fn commit(range: Range<usize>) -> bool {
+    // SAFETY: the caller owns the range. Access is only widened, and the advice changes no contents.
+    unsafe {
+        advise(&range, libc::MADV_NOHUGEPAGE);
+        libc::mprotect(range.start as _, range.len(), libc::PROT_READ | libc::PROT_WRITE) == 0
     }
 }
 
-/// Asks for transparent huge pages in a range, or for none. The kernel may ignore it.
-pub(crate) fn advise_huge_pages(start: usize, len: usize, wanted: bool) {
-    let advice = if wanted { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
-    // SAFETY: this advice changes neither contents nor access.
-    unsafe { libc::madvise(start as _, len, advice) };
+/// Makes a range merely reserved again, so that it counts against no limit on committed memory.
+///
+/// # Safety
+/// As for [`purge`].
+pub(crate) unsafe fn decommit(range: Range<usize>) -> bool {
+    let flags = ANONYMOUS | libc::MAP_FIXED;
+    // SAFETY: the caller gives up the contents, and the range is replaced in one step.
+    unsafe {
+        libc::mmap(range.start as _, range.len(), libc::PROT_NONE, flags, -1, 0) != libc::MAP_FAILED
+    }
 }
 
-pub(crate) fn physical_memory() -> usize {
-    sysconf(libc::_SC_PHYS_PAGES).saturating_mul(sysconf(libc::_SC_PAGESIZE))
+/// Hands back whole pages, even if their last user left them locked.
+///
+/// # Safety
+/// The range must lie in a reservation of the caller's, and hold nothing that will be read again.
+pub(crate) unsafe fn purge(range: Range<usize>) -> bool {
+    // SAFETY: the caller gives up the contents.
+    let discard = || unsafe { advise(&range, libc::MADV_DONTNEED) };
+    // SAFETY: unlocking changes neither contents nor access.
+    let unlock = || unsafe { libc::munlock(range.start as _, range.len()) == 0 };
+    // The kernel would round the end up to one of its own pages, which may be larger than ours.
+    let page = page_size();
+    range.start.is_multiple_of(page)
+        && range.end.is_multiple_of(page)
+        && (discard() || unlock() && discard())
+}
+
+pub(crate) enum MoveError {
+    /// Nothing has changed.
+    Unsupported,
+    /// The source is as it was, but the target may have been unmapped for a moment.
+    TargetLost,
+}
+
+/// Gives one frame's pages to another by moving their page table. The source stays mapped, so that
+/// no other thread's mapping can land there.
+///
+/// # Safety
+/// Both frames must be committed and the caller's, and hold nothing that will be read again.
+pub(crate) unsafe fn move_frame(source: usize, target: usize) -> Result<(), MoveError> {
+    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+    let target = target as *mut libc::c_void;
+    // SAFETY: the caller gives up the contents of both.
+    if unsafe { libc::mremap(source as _, FRAME, FRAME, flags, target) } == target {
+        return Ok(());
+    }
+    if io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL) {
+        return Err(MoveError::Unsupported);
+    }
+    // SAFETY: this maps the target again only if nothing is there.
+    unsafe {
+        libc::mmap(target, FRAME, libc::PROT_NONE, ANONYMOUS | libc::MAP_FIXED_NOREPLACE, -1, 0)
+    };
+    Err(MoveError::TargetLost)
+}
+
+/// How many bytes of a mapped range of whole pages are in memory. All, if the kernel will not say.
+pub(crate) fn resident_bytes(range: Range<usize>) -> usize {
+    const BATCH: usize = 4096;
+    let page = page_size();
+    let count = |start: usize| {
+        let (len, mut pages) = ((range.end - start).min(BATCH * page), [0u8; BATCH]);
+        // SAFETY: the kernel writes one byte for each page, and there are at most `BATCH`.
+        if unsafe { libc::mincore(start as _, len, pages.as_mut_ptr()) } != 0 {
+            return len;
+        }
+        pages.iter().map(|state| usize::from(state & 1)).sum::<usize>() * page
+    };
+    range.clone().step_by(BATCH * page).map(count).sum()
 }
 
 pub(crate) fn address_space_is_limited() -> bool {
@@ -63,7 +141,14 @@ pub(crate) fn trim_malloc() {
     };
 }
 
-fn sysconf(name: libc::c_int) -> usize {
+/// # Safety
+/// The caller must be entitled to whatever the advice does to the range.
+unsafe fn advise(range: &Range<usize>, advice: libc::c_int) -> bool {
+    // SAFETY: passed on from the caller.
+    unsafe { libc::madvise(range.start as _, range.len(), advice) == 0 }
+}
+
+fn page_size() -> usize {
     // SAFETY: it has no preconditions.
-    unsafe { libc::sysconf(name) }.max(1) as usize
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.max(1) as usize
 }

@@ -1,6 +1,6 @@
 //! The pool without accounts, for comparing it with other allocators.
 
-use super::{MAX_SMALL, Slab, cache, heap, regions, slabs};
+use super::{MAX_SMALL, Slab, cache, chunks, heap, slabs};
 
 /// Returns a block of at least `bytes` bytes.
 #[inline]
@@ -14,7 +14,7 @@ pub fn allocate(bytes: usize) -> Option<usize> {
 /// `block` must come from `allocate(bytes)`, and be freed once.
 #[inline]
 pub unsafe fn free(block: usize, bytes: usize) {
-    if regions::is_small(block) {
+    if chunks::is_small(block) {
         // SAFETY: passed on from the caller.
         unsafe { cache::give(Slab::of(block).class(), block) }
     } else {

@@ -77,11 +77,11 @@ fn refill(class: usize) -> Option<usize> {
     let mut heap = heap::lock();
     if let Some(stack) = stack(class) {
         while stack.len < stack.depth / 2 {
-            let Some(block) = heap.small.take(class) else { break };
+            let Some(block) = heap.take_small(class) else { break };
             stack.push(block);
         }
     }
-    heap.small.take(class)
+    heap.take_small(class)
 }
 
 #[cold]
@@ -93,7 +93,7 @@ unsafe fn spill(class: usize, block: usize) {
             stack.push(block);
         }
         // SAFETY: passed on from the caller.
-        None => heap::freeing(|heap| unsafe { heap.small.give(block) }),
+        None => heap::freeing(|heap| unsafe { heap.store.give_small(block) }),
     }
 }
 
@@ -128,7 +128,7 @@ impl Stack {
             heap::freeing(|heap| {
                 while self.len > len {
                     // SAFETY: a cached block is free, and leaves the cache here.
-                    unsafe { heap.small.give(self.pop()) };
+                    unsafe { heap.store.give_small(self.pop()) };
                 }
             });
         }

@@ -67,7 +67,7 @@ extern "C" fn register_handlers() {
 extern "C" fn lock_all() {
     // The slot comes first, because a thread's first use of one can take the loader's lock.
     HELD.with(|held| {
-        held.set(Some(ManuallyDrop::new((lock_set_up(), heap::lock_as_it_is(), lock_accounts()))));
+        held.set(Some(ManuallyDrop::new((lock_set_up(), heap::lock(), lock_accounts()))));
     });
 }
 

@@ -7,9 +7,9 @@ use std::{thread, time::Duration};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::slabs::Slabs;
-use super::spans::Spans;
-use super::{regions, spare};
+use super::large::Layout;
+use super::spare;
+use super::store::Store;
 use crate::budget::Charge;
 use crate::os::process;
 
@@ -17,52 +17,31 @@ use crate::os::process;
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) struct Heap {
-    pub(super) small: Slabs,
-    pub(super) large: Spans,
+    pub(super) store: Store,
     /// The tags of blocks that came from the system allocator.
     pub(super) system_tags: FxHashMap<usize, Charge>,
-    has_asked_for_regions: bool,
 }
 
-// SAFETY: empty regions, which `reserve` replaces.
-static HEAP: Mutex<Heap> = Mutex::new(unsafe {
-    Heap {
-        small: Slabs::new(Spans::new(0, 0)),
-        large: Spans::new(0, 0),
-        system_tags: FxHashMap::with_hasher(FxBuildHasher),
-        has_asked_for_regions: false,
-    }
-});
+static HEAP: Mutex<Heap> =
+    Mutex::new(Heap { store: Store::new(), system_tags: FxHashMap::with_hasher(FxBuildHasher) });
 
 static SWEEPING: AtomicBool = AtomicBool::new(false);
 
-/// The first call reserves the regions. It does so under the lock, which `fork` waits for.
 pub(super) fn lock() -> MutexGuard<'static, Heap> {
-    let mut heap = lock_as_it_is();
-    if !heap.has_asked_for_regions {
-        heap.reserve();
-    }
-    heap
-}
-
-/// As [`lock`], but a process that never uses the pool reserves nothing.
-pub(super) fn lock_as_it_is() -> MutexGuard<'static, Heap> {
     HEAP.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[inline]
 pub(super) fn take_large(bytes: usize) -> Option<usize> {
-    spare::take(bytes).or_else(|| {
-        let mut heap = lock();
-        spare::collect(&mut heap.large);
-        heap.large.take(bytes)
-    })
+    let layout = Layout::of(bytes)?;
+    let start = spare::take(layout.len).or_else(|| lock().with_spares().take(layout.len))?;
+    Some(layout.block_in(start))
 }
 
 #[inline(always)]
-pub(super) fn give_large(address: usize, bytes: usize) {
-    if let Some((address, len)) = spare::replace(address, bytes) {
-        lock().large.give(address, len);
+pub(super) fn give_large(block: usize, bytes: usize) {
+    if let Some(span) = Layout::of(bytes).and_then(|it| spare::replace(it.span_of(block))) {
+        lock().store.give(span);
     }
     keep_sweeping();
 }
@@ -98,28 +77,30 @@ pub(super) fn forget_sweeper() {
 }
 
 impl Heap {
-    #[cold]
-    fn reserve(&mut self) {
-        self.has_asked_for_regions = true;
-        if let Some([small, large]) = regions::reserve() {
-            (self.small, self.large) = (Slabs::new(small), large);
-        }
+    /// The store, once it knows of every span that is free.
+    #[inline]
+    pub(super) fn with_spares(&mut self) -> &mut Store {
+        collect_spares(&mut self.store);
+        &mut self.store
     }
 
-    pub(super) fn sweep(&mut self, everything: bool) -> bool {
-        spare::collect(&mut self.large);
-        self.small.spans.sweep(everything) | self.large.sweep(everything)
+    pub(super) fn take_small(&mut self, class: usize) -> Option<usize> {
+        self.store.take_small(class, |store| _ = collect_spares(store))
     }
+}
+
+fn collect_spares(store: &mut Store) -> bool {
+    spare::collect(|span| store.give(span))
 }
 
 fn sweep_while_idle_pages_remain() {
     loop {
         thread::sleep(SWEEP_PERIOD);
         let mut heap = lock();
-        if !heap.sweep(false) {
+        if !heap.with_spares().sweep(false) {
             SWEEPING.store(false, SeqCst);
             // A span may have reached its slot just now, from a thread that saw us still at work.
-            if !spare::collect(&mut heap.large) || SWEEPING.swap(true, SeqCst) {
+            if !collect_spares(&mut heap.store) || SWEEPING.swap(true, SeqCst) {
                 return;
             }
         }

@@ -6,12 +6,17 @@
 #[cfg(not(extension))]
 pub mod bare;
 mod cache;
+mod chunks;
 mod fork;
+mod frames;
 mod heap;
-mod regions;
+mod large;
+mod ranges;
 mod slabs;
 mod spans;
 mod spare;
+mod sparse;
+mod store;
 #[cfg(all(test, extension))]
 mod tests;
 
@@ -28,11 +33,14 @@ use crate::os::valgrind;
 /// All ones is a NaN in every floating-point type that has one, and -1 as an integer.
 const POISON: u8 = 0xff;
 
+/// glibc maps new pages for each block of this size or more.
+const ALWAYS_MAPPED: usize = 32 << 20;
+
 const POISONING: u8 = 1;
 const UNDER_VALGRIND: u8 = 2;
 static CHECKS: AtomicU8 = AtomicU8::new(0);
 
-/// Bytes in blocks that the system allocator served, because the regions could not.
+/// Bytes in blocks that the system allocator served, because the store could not.
 static SYSTEM_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Turns on the debugging aids. Call it before the first allocation.
@@ -74,7 +82,7 @@ pub(crate) fn allocate(payer: Payer<'_>, bytes: usize) -> Result<usize, Refusal>
 #[inline]
 pub(crate) unsafe fn free(block: usize) -> bool {
     let checks = CHECKS.load(Relaxed);
-    if regions::is_small(block) {
+    if chunks::is_small(block) {
         // SAFETY: the caller gives up the block and its tag.
         unsafe {
             let slab = Slab::of(block);
@@ -86,10 +94,11 @@ pub(crate) unsafe fn free(block: usize) -> bool {
         }
         return true;
     }
-    if regions::contains(block) {
+    if chunks::contains(block) {
         // SAFETY: the caller gives up the block and its tag.
         unsafe {
-            let bytes = regions::large_tag(block).read().refund();
+            let bytes = large::tag(block).read().refund();
+            valgrind::forbid(large::tag(block) as usize, size_of::<Charge>());
             check_freed(block, bytes, checks);
             heap::give_large(block, padded(bytes, checks));
         }
@@ -104,29 +113,37 @@ pub(crate) unsafe fn free(block: usize) -> bool {
 /// # Safety
 /// `block` must be a live allocation throughout the call.
 pub(crate) unsafe fn with_charge<R>(block: usize, work: impl FnOnce(&Charge) -> R) -> Option<R> {
-    if regions::is_small(block) {
+    if chunks::is_small(block) {
         // SAFETY: a live block's tag is only ever shared.
         return Some(work(unsafe { &*Slab::of(block).tag(block) }));
     }
-    if regions::contains(block) {
+    if chunks::contains(block) {
         // SAFETY: as above.
-        return Some(work(unsafe { &*regions::large_tag(block) }));
+        return Some(work(unsafe { &*large::tag(block) }));
     }
     heap::lock().system_tags.get(&block).map(work)
+}
+
+/// Hears that another allocator is about to serve `bytes`. If they will be new pages, as many idle
+/// ones go back first, since without the pool they would have been reused.
+#[inline]
+pub(crate) fn make_way(bytes: usize) {
+    if bytes >= ALWAYS_MAPPED {
+        heap::lock().with_spares().shrink_by(bytes);
+    }
 }
 
 /// Gives idle memory back to the operating system now, glibc's included.
 pub(crate) fn trim() {
     cache::flush();
-    heap::lock().sweep(true);
+    heap::lock().with_spares().sweep(true);
     crate::os::memory::trim_malloc();
 }
 
-/// The bytes that the pool holds, in use or idle.
+/// The bytes that the pool holds, in use or idle. No more of it than this is resident.
 #[cfg(extension)]
 pub(crate) fn reserved_bytes() -> usize {
-    let heap = heap::lock();
-    heap.small.spans.resident_bytes() + heap.large.resident_bytes() + SYSTEM_BYTES.load(Relaxed)
+    heap::lock().store.held_bytes() + SYSTEM_BYTES.load(Relaxed)
 }
 
 /// Under Valgrind a gap follows each block, so that an overrun does not land in the next one.
@@ -142,8 +159,13 @@ fn allocate_large(payer: Payer<'_>, bytes: usize, padded: usize) -> Result<usize
     payer.admit(bytes)?;
     let Some(block) = heap::take_large(padded) else { return allocate_from_system(payer, bytes) };
     let charge = Charge::new(payer, bytes).inspect_err(|_| heap::give_large(block, padded))?;
+    valgrind::permit(large::tag(block) as usize, size_of::<Charge>());
     // SAFETY: the block, and so its tag, is ours alone.
-    unsafe { regions::large_tag(block).write(charge) };
+    unsafe { large::tag(block).write(charge) };
+    // Only near a limit: or a brief arena with a small one would purge what the others reuse.
+    if let Some(room) = payer.tight_room() {
+        heap::lock().with_spares().shrink_to_headroom(room);
+    }
     Ok(block)
 }
 
@@ -177,7 +199,7 @@ unsafe fn free_to_system(block: usize, checks: u8) -> bool {
 
 #[cold]
 unsafe fn check_fresh(block: usize, bytes: usize, checks: u8) {
-    if checks & UNDER_VALGRIND != 0 && regions::contains(block) {
+    if checks & UNDER_VALGRIND != 0 && chunks::contains(block) {
         valgrind::allocated(block, bytes);
     }
     if checks & POISONING != 0 {
@@ -191,7 +213,7 @@ unsafe fn check_freed(block: usize, bytes: usize, checks: u8) {
         // SAFETY: the caller owns the block.
         unsafe { (block as *mut u8).write_bytes(POISON, bytes) };
     }
-    if checks & UNDER_VALGRIND != 0 && regions::contains(block) {
+    if checks & UNDER_VALGRIND != 0 && chunks::contains(block) {
         valgrind::freed(block);
     }
 }

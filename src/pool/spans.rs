@@ -1,188 +1,199 @@
-//! Runs of whole pages in one reservation: best fit, coalescing, and ageing of idle pages.
+//! The free space in the chunks of one kind: where a span goes, and which pages go back.
+//!
+//! A free address is *idle* if its page may be resident, and *absent* if it is known not to be.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
-use crate::os::memory::{self, HUGE_PAGE};
-use crate::os::valgrind;
+use super::chunks::{self, CHUNK, Kind};
+use super::frames::Frames;
+use super::ranges::{Range, Ranges, inward, outward, overlap};
+use super::slabs::SLAB;
+use crate::os::memory::{self, FRAME, PAGE};
 
-pub(super) const PAGE: usize = 4096;
-/// How many freed spans stay uncoalesced, in the hope of a request for the same size.
-const RECENT: usize = 8;
-
-#[derive(Clone, Copy, PartialEq)]
-#[repr(u8)]
-enum Page {
-    /// Free, and the operating system has it.
-    Absent,
-    Used,
-    /// Freed since the last sweep.
-    Idle,
-    /// Free for a whole period between sweeps.
-    Stale,
-}
-
-#[derive(Clone, Copy)]
-struct Span {
-    first: u32,
-    count: u32,
-}
-
-impl Span {
-    fn range(self) -> std::ops::Range<usize> {
-        self.first as usize..(self.first + self.count) as usize
-    }
-}
+/// Reservations double up to this size, so that little is stranded at their ends.
+const MAX_GROWTH: usize = 1 << 30;
 
 pub(super) struct Spans {
-    base: usize,
-    capacity: usize,
-    /// One entry for each committed page.
-    pages: Vec<Page>,
-    by_size: BTreeSet<(u32, u32)>,
-    by_first: BTreeMap<u32, u32>,
-    recent: Vec<Span>,
-    resident: usize,
+    kind: Kind,
+    idle: Ranges,
+    /// The part of `idle` that has been so since the last sweep.
+    stale: Ranges,
+    absent: Ranges,
+    reserved: usize,
+    /// The bytes that are reserved and not absent.
+    held: usize,
 }
 
+/// Handing spans out and taking them back.
 impl Spans {
-    /// # Safety
-    /// The `len` bytes at `base` must be a reservation that nothing else uses.
-    pub(super) const unsafe fn new(base: usize, len: usize) -> Self {
+    pub(super) const fn new(kind: Kind) -> Self {
         Self {
-            base,
-            capacity: len / PAGE,
-            pages: Vec::new(),
-            by_size: BTreeSet::new(),
-            by_first: BTreeMap::new(),
-            recent: Vec::new(),
-            resident: 0,
+            kind,
+            idle: Ranges::new(),
+            stale: Ranges::new(),
+            absent: Ranges::new(),
+            reserved: 0,
+            held: 0,
         }
     }
 
-    #[cfg(extension)]
-    pub(super) fn resident_bytes(&self) -> usize {
-        self.resident * PAGE
+    pub(super) fn held_bytes(&self) -> usize {
+        self.held
+    }
+
+    /// Pages that are partly in use do not count.
+    pub(super) fn idle_bytes(&self) -> usize {
+        self.idle.page_bytes()
+    }
+
+    /// A span that needs no new page.
+    #[inline]
+    pub(super) fn take_idle(&mut self, len: usize) -> Option<Range> {
+        self.idle.pop_best_fit(len).inspect(|span| self.stale.remove(span))
+    }
+
+    /// A free place for a span that no idle run can hold. It starts in one if it can.
+    pub(super) fn place(&self, len: usize) -> Option<Range> {
+        let extends = |run: &Range| self.absent.contains(&(run.end..run.start + len));
+        let start =
+            self.idle.longest().filter(|run| run.len() < len).filter(extends).or_else(|| {
+                let hole = self.absent.at_least(len).next()?;
+                Some(self.idle.around(hole.start - 1).unwrap_or(hole))
+            });
+        start.map(|run| run.start..run.start + len)
+    }
+
+    /// A free place with no resident page.
+    pub(super) fn place_apart(&self, len: usize) -> Option<Range> {
+        self.absent.at_least(len).next().map(|hole| hole.start..hole.start + len)
+    }
+
+    /// Takes a committed place, and says whether any of its pages is new.
+    pub(super) fn take_place(&mut self, span: &Range) -> bool {
+        let held = self.held;
+        self.fill(&outward(span, self.unit()));
+        self.unlist_idle(span);
+        self.held > held
     }
 
     #[inline]
-    pub(super) fn take(&mut self, bytes: usize) -> Option<usize> {
-        let count = u32::try_from(bytes.div_ceil(PAGE)).ok()?;
-        // The block freed last is the one most likely to be in the CPU's caches.
-        let span = match self.recent.iter().rposition(|span| span.count == count) {
-            Some(position) => self.recent.remove(position),
-            None => self.best_fit(count)?,
-        };
-        Some(self.base + span.first as usize * PAGE)
+    pub(super) fn give(&mut self, span: Range) {
+        self.idle.insert(span);
     }
 
-    #[inline]
-    pub(super) fn give(&mut self, address: usize, bytes: usize) {
-        debug_assert!(address >= self.base && address.is_multiple_of(PAGE));
-        if self.recent.len() == RECENT {
-            let oldest = self.recent.remove(0);
-            self.retire(oldest);
-        }
-        let first = ((address - self.base) / PAGE) as u32;
-        self.recent.push(Span { first, count: bytes.div_ceil(PAGE) as u32 });
+    /// What is absent or purged comes in multiples of this, which keeps slabs aligned.
+    fn unit(&self) -> usize {
+        if self.kind == Kind::Slabs { SLAB } else { PAGE }
     }
 
-    /// Purges what stayed free since the last sweep, or `everything` that is free.
-    /// Says whether free pages remain resident.
-    pub(super) fn sweep(&mut self, everything: bool) -> bool {
-        self.retire_recent();
-        let mut idle_remains = false;
-        for (&first, &count) in &self.by_first {
-            let mut address = self.base + first as usize * PAGE;
-            let spared = |page: &Page| !everything && *page == Page::Idle;
-            let pages = &mut self.pages[Span { first, count }.range()];
-            for run in pages.chunk_by_mut(|a, b| spared(a) == spared(b)) {
-                let present = run.iter().filter(|page| **page != Page::Absent).count();
-                if spared(&run[0]) {
-                    run.fill(Page::Stale);
-                    idle_remains = true;
-                } else if present > 0 {
-                    // Absent neighbours go too: a huge page brings them in unasked.
-                    // SAFETY: the run is free and lies in this reservation.
-                    unsafe { memory::purge(address, run.len() * PAGE) };
-                    run.fill(Page::Absent);
-                    self.resident -= present;
-                }
-                address += run.len() * PAGE;
-            }
-        }
-        idle_remains
+    fn unlist_idle(&mut self, range: &Range) {
+        self.idle.remove(range);
+        self.stale.remove(range);
     }
+}
 
-    fn best_fit(&mut self, count: u32) -> Option<Span> {
-        self.retire_recent();
-        if self.by_size.last().is_none_or(|&(largest, _)| largest < count) {
-            self.grow(count as usize)?;
-        }
-        let &(found, first) = self.by_size.range((count, 0)..).next()?;
-        self.unlist(first, found);
-        if found > count {
-            self.list(first + count, found - count);
-        }
-        let span = Span { first, count };
-        let pages = &mut self.pages[span.range()];
-        self.resident += pages.iter().filter(|page| **page == Page::Absent).count();
-        pages.fill(Page::Used);
-        Some(span)
-    }
-
-    #[cold]
-    fn grow(&mut self, count: usize) -> Option<()> {
-        let end = self.pages.len();
-        let free_tail = match self.by_first.last_key_value() {
-            Some((&first, &free)) if (first + free) as usize == end => free as usize,
-            _ => 0,
-        };
-        let added = (count - free_tail).next_multiple_of(HUGE_PAGE / PAGE);
-        let start = self.base + end * PAGE;
-        // SAFETY: the first condition keeps the range inside the reservation.
-        if end + added > self.capacity || !unsafe { memory::commit(start, added * PAGE) } {
-            return None;
-        }
-        valgrind::forbid(start, added * PAGE);
-        self.pages.resize(end + added, Page::Absent);
-        self.coalesce(Span { first: end as u32, count: added as u32 });
+/// Address space.
+impl Spans {
+    /// Adds room for `len` bytes, in place of the empty chunks that were too few.
+    pub(super) fn grow(&mut self, len: usize, frames: &mut Frames) -> Option<()> {
+        self.release_empty_chunks(frames);
+        let chunks = chunks::reserve(self.kind, len.max(self.reserved.min(MAX_GROWTH)))?;
+        self.reserved += chunks.len();
+        self.absent.insert(chunks);
         Some(())
     }
 
-    fn retire_recent(&mut self) {
-        while let Some(span) = self.recent.pop() {
-            self.retire(span);
+    pub(super) fn release_empty_chunks(&mut self, frames: &mut Frames) {
+        let empty: Vec<_> = self.absent.at_least(CHUNK).map(|run| inward(&run, CHUNK)).collect();
+        for chunks in empty {
+            // SAFETY: no part of them is in use, and they leave the books here.
+            if !chunks.is_empty() && unsafe { chunks::release(self.kind, chunks.clone()) } {
+                frames.forget(&chunks);
+                self.abandon(&chunks);
+            }
         }
     }
 
-    fn retire(&mut self, span: Span) {
-        let pages = &mut self.pages[span.range()];
-        debug_assert!(pages.iter().all(|page| *page == Page::Used));
-        pages.fill(Page::Idle);
-        self.coalesce(span);
+    /// Never uses an absent range again.
+    pub(super) fn abandon(&mut self, range: &Range) {
+        self.absent.remove(range);
+        self.reserved -= range.len();
+    }
+}
+
+/// Moving pages.
+impl Spans {
+    /// The frames that are idle as a whole, those of the shortest runs first.
+    pub(super) fn idle_frames(&self) -> impl Iterator<Item = Range> {
+        self.idle.at_least(FRAME).flat_map(|run| frames_in(inward(&run, FRAME)).rev())
     }
 
-    fn coalesce(&mut self, Span { mut first, mut count }: Span) {
-        if let Some(&after) = self.by_first.get(&(first + count)) {
-            self.unlist(first + count, after);
-            count += after;
+    /// The frames that a place touches, and that are absent as a whole.
+    pub(super) fn absent_frames(&self, span: &Range) -> impl Iterator<Item = Range> {
+        frames_in(outward(span, FRAME)).filter(|frame| self.absent.contains(frame))
+    }
+
+    /// Counts what is absent in `range` as idle, since pages have come or may come there.
+    pub(super) fn fill(&mut self, range: &Range) {
+        while let Some(piece) = self.absent.pop_within(range) {
+            self.held += piece.len();
+            self.idle.insert(piece);
         }
-        if let Some((&start, &before)) = self.by_first.range(..first).next_back()
-            && start + before == first
-        {
-            self.unlist(start, before);
-            (first, count) = (start, count + before);
+    }
+}
+
+/// Giving pages back.
+impl Spans {
+    /// The length of the longest idle run, if it has something to purge.
+    pub(super) fn purgeable_len(&self) -> Option<usize> {
+        self.idle.longest().filter(|run| !inward(run, self.unit()).is_empty()).map(|run| run.len())
+    }
+
+    /// Purges about `bytes` from the end of the longest idle run. Says whether it could.
+    pub(super) fn purge_longest(&mut self, bytes: usize, frames: &mut Frames) -> bool {
+        let Some(run) = self.idle.longest() else { return false };
+        let run = inward(&run, self.unit());
+        self.purge(
+            &overlap(&run, &outward(&(run.end.saturating_sub(bytes)..run.end), SLAB)),
+            frames,
+        )
+    }
+
+    /// Purges what has stayed idle since the last sweep, or `everything` that is idle.
+    /// Says whether there is more for a later sweep.
+    pub(super) fn sweep(&mut self, everything: bool, frames: &mut Frames) -> bool {
+        let stale = mem::replace(&mut self.stale, Ranges::new());
+        let doomed = if everything { self.idle.clone() } else { stale };
+        for run in doomed.at_least(PAGE) {
+            self.purge(&run, frames);
         }
-        self.list(first, count);
+        self.release_empty_chunks(frames);
+        self.stale = self.idle.clone();
+        self.idle_bytes() > 0
     }
 
-    fn list(&mut self, first: u32, count: u32) {
-        self.by_first.insert(first, count);
-        self.by_size.insert((count, first));
+    /// Gives back the whole pages of an idle range, and decommits the frames that this empties.
+    pub(super) fn purge(&mut self, range: &Range, frames: &mut Frames) -> bool {
+        let pages = inward(range, self.unit());
+        debug_assert!(pages.is_empty() || self.idle.contains(&pages));
+        // SAFETY: the pages are idle, so no block is on them.
+        if pages.is_empty() || !unsafe { memory::purge(pages.clone()) } {
+            return false;
+        }
+        self.vacate(&pages, frames);
+        true
     }
 
-    fn unlist(&mut self, first: u32, count: u32) {
-        self.by_first.remove(&first);
-        self.by_size.remove(&(count, first));
+    /// Counts an idle range as absent, since its pages have gone.
+    pub(super) fn vacate(&mut self, pages: &Range, frames: &mut Frames) {
+        self.unlist_idle(pages);
+        self.held -= pages.len();
+        let hole = self.absent.insert(pages.clone());
+        // SAFETY: the frames lie in our chunks, and are absent as a whole.
+        unsafe { frames.decommit(&overlap(&inward(&hole, FRAME), &outward(pages, FRAME))) };
     }
+}
+
+fn frames_in(range: Range) -> impl DoubleEndedIterator<Item = Range> {
+    range.step_by(FRAME).map(|start| start..start + FRAME)
 }

@@ -1,4 +1,4 @@
-//! The large block that each thread freed last, within reach of that thread without the lock.
+//! The span that each thread freed last, within reach of that thread without the lock.
 //!
 //! Unlike a cache of small blocks, a slot can be emptied by any thread, so it holds nothing back.
 
@@ -6,13 +6,18 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::regions;
-use super::spans::{PAGE, Spans};
+use super::chunks::ADDRESS_SPACE;
+use super::ranges::Range;
+use super::slabs::ALIGNMENT;
+use super::sparse;
 
 /// Threads beyond this many share slots, which costs them only speed.
 const SLOTS: usize = 16;
+/// A slot has this many bits for a span's length, and the rest for its start.
+const LEN_BITS: u32 = u64::BITS - (ADDRESS_SPACE / ALIGNMENT).ilog2();
+const _: () = assert!(sparse::MIN_LEN / ALIGNMENT < 1 << LEN_BITS);
 
-/// A span's first page and its count of pages, or zero. Each has a cache line to itself.
+/// A packed span, or zero. Each has a cache line to itself.
 #[repr(align(128))]
 struct Slot(AtomicU64);
 
@@ -30,31 +35,37 @@ fn own_slot() -> &'static AtomicU64 {
     &SPARES[INDEX.get()].0
 }
 
-/// The address and the length in bytes.
-fn unpack(span: u64) -> (usize, usize) {
-    (regions::large_base() + (span >> 32) as usize * PAGE, span as u32 as usize * PAGE)
+fn pack(span: Range) -> u64 {
+    ((span.start / ALIGNMENT) << LEN_BITS | (span.len() / ALIGNMENT)) as u64
 }
 
-/// This thread's spare block, if it has just the pages that `bytes` need.
+fn unpack(packed: u64) -> Range {
+    let start = (packed >> LEN_BITS) as usize * ALIGNMENT;
+    start..start + (packed % (1 << LEN_BITS)) as usize * ALIGNMENT
+}
+
+/// The start of this thread's spare span, if it has just this length.
 #[inline]
-pub(super) fn take(bytes: usize) -> Option<usize> {
+pub(super) fn take(len: usize) -> Option<usize> {
     let slot = own_slot();
-    let span = slot.load(Relaxed);
-    let (address, len) = unpack(span);
-    let fits = len / PAGE == bytes.div_ceil(PAGE);
-    (fits && slot.compare_exchange(span, 0, SeqCst, Relaxed).is_ok()).then_some(address)
+    let packed = slot.load(Relaxed);
+    let span = unpack(packed);
+    let is_ours = span.len() == len && slot.compare_exchange(packed, 0, SeqCst, Relaxed).is_ok();
+    is_ours.then_some(span.start)
 }
 
-/// Returns the address and length of the block that was there before.
+/// Returns the span that was there before, or this one if the store must see it at once.
 #[inline]
-pub(super) fn replace(address: usize, bytes: usize) -> Option<(usize, usize)> {
-    let span = ((address - regions::large_base()) / PAGE) << 32 | bytes.div_ceil(PAGE);
-    Some(own_slot().swap(span as u64, SeqCst)).filter(|&displaced| displaced != 0).map(unpack)
+pub(super) fn replace(span: Range) -> Option<Range> {
+    if span.len() >= sparse::MIN_LEN {
+        return Some(span);
+    }
+    Some(own_slot().swap(pack(span), SeqCst)).filter(|&displaced| displaced != 0).map(unpack)
 }
 
-/// Empties every slot into `large`, and says whether any held a span.
-pub(super) fn collect(large: &mut Spans) -> bool {
+/// Empties every slot, and says whether any held a span.
+pub(super) fn collect(give: impl FnMut(Range)) -> bool {
     let held = SPARES.iter().filter(|slot| slot.0.load(SeqCst) != 0);
     let spans = held.map(|slot| slot.0.swap(0, SeqCst)).filter(|&span| span != 0).map(unpack);
-    spans.map(|(address, len)| large.give(address, len)).count() > 0
+    spans.map(give).count() > 0
 }

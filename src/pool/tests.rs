@@ -4,10 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::slabs::{CLASSES, class_of, class_size};
-use super::spans::{PAGE, Spans};
 use super::*;
 use crate::budget::Budget;
-use crate::os::memory;
 
 #[derive(Debug, Clone)]
 enum Step {
@@ -158,38 +156,6 @@ fn a_foreign_pointer_is_left_alone() {
     let foreign = Box::new(0u8);
     // SAFETY: the pool did not make it.
     assert!(!unsafe { free(&raw const *foreign as usize) });
-}
-
-fn spans(len: usize) -> Spans {
-    // SAFETY: a new reservation.
-    unsafe { Spans::new(memory::reserve(len).unwrap(), len) }
-}
-
-#[test]
-fn free_neighbours_coalesce_and_a_full_region_refuses() {
-    let mut spans = spans(4 << 20);
-    let quarters: Vec<_> = (0..4).map(|_| spans.take(1 << 20).unwrap()).collect();
-    assert_eq!(spans.take(PAGE), None);
-    for index in [0, 2, 1] {
-        spans.give(quarters[index], 1 << 20);
-    }
-    assert_eq!(spans.take(3 << 20), Some(quarters[0]));
-}
-
-#[test]
-fn idle_pages_go_at_the_second_sweep_unless_they_are_used_again() {
-    let mut spans = spans(4 << 20);
-    let [busy, idle] = [PAGE, 3 * PAGE].map(|bytes| spans.take(bytes).unwrap());
-    spans.give(idle, 3 * PAGE);
-    spans.give(busy, PAGE);
-    assert!(spans.sweep(false));
-    assert_eq!(spans.resident_bytes(), 4 * PAGE);
-    let busy = spans.take(PAGE).unwrap();
-    spans.give(busy, PAGE);
-    assert!(spans.sweep(false));
-    assert_eq!(spans.resident_bytes(), PAGE);
-    assert!(!spans.sweep(true));
-    assert_eq!(spans.resident_bytes(), 0);
 }
 
 #[test]

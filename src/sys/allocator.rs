@@ -78,6 +78,7 @@ impl<R: Router> Callbacks<R> {
         let attempt = || {
             R::with_payer(|payer| {
                 if payer.is_nobody() || bytes == 0 {
+                    pool::make_way(bytes);
                     return 0;
                 }
                 payer.pay(|| pool::allocate(payer, bytes)).unwrap_or_else(|failure| {
