@@ -10,6 +10,7 @@ mod pool;
 #[cfg(not(test))]
 mod python;
 mod scope;
+mod spill;
 #[cfg(not(test))]
 mod sys;
 

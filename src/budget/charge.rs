@@ -193,6 +193,11 @@ impl Charge {
         notes.iter().find(|it| std::ptr::addr_eq(&*it.0, observer)).map(|it| it.1)
     }
 
+    /// Those that follow the block, innermost first.
+    pub(crate) fn observers(&self) -> impl Iterator<Item = &Arc<dyn Observer>> {
+        self.remaining_others().into_iter().flat_map(|others| &others.notes).map(|it| &it.0)
+    }
+
     fn remaining_others(&self) -> Option<&Others> {
         self.others.as_deref().filter(|others| !others.have_heard.load(Relaxed))
     }

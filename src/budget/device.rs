@@ -9,7 +9,7 @@ pub(crate) struct Device(pub(super) u8);
 impl Device {
     pub(crate) const CPU: Self = Self(0);
     /// Torch numbers devices with a signed byte.
-    pub(super) const COUNT: usize = 1 + 128;
+    pub(crate) const COUNT: usize = 1 + 128;
 
     pub(crate) fn cuda(index: usize) -> Option<Self> {
         (index < Self::COUNT - 1).then(|| Self(index as u8 + 1))

@@ -2,6 +2,8 @@
 //!
 //! It uses no other folder.
 
+#[cfg(extension)]
+pub(crate) mod file;
 pub(crate) mod imports;
 #[cfg(extension)]
 pub(crate) mod library;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{allocator, cuda, graph, loan, object, observer, operands, tensor};
+use super::{allocator, cuda, graph, loan, object, observer, operands, spill, tensor};
 use crate::os::library::Library;
 
 /// Fails unless the adapter was compiled for `torch`, a major and a minor version. A neighbouring
@@ -28,6 +28,7 @@ pub(crate) fn load(path: &Path, torch: [u32; 2]) -> Result<(), String> {
         object::bind,
         observer::bind,
         operands::bind,
+        spill::bind,
         tensor::bind,
     ]
     .iter()

@@ -73,6 +73,8 @@ pub(crate) mod operands;
 #[cfg(not(extension))]
 pub(crate) mod operator;
 #[cfg(extension)]
+pub(crate) mod spill;
+#[cfg(extension)]
 pub(crate) mod storages;
 pub(crate) mod tensor;
 

@@ -11,10 +11,11 @@ from support import ROOT
 
 # What each top-level folder of the crate may use.
 MAY_USE = {
-    "python": {"sys", "scope", "leaks", "pool", "budget", "os"},
+    "python": {"sys", "spill", "scope", "leaks", "pool", "budget", "os"},
     "handles": {"sys", "scope", "pool", "budget"},
-    "sys": {"pool", "budget", "os"},
+    "sys": {"spill", "pool", "budget", "os"},
     "scope": {"budget"},
+    "spill": {"budget", "os"},
     "leaks": {"budget"},
     "pool": {"budget", "os"},
     "budget": set(),

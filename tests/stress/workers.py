@@ -9,6 +9,7 @@ import time
 import traceback
 import warnings
 
+import fitting
 import limits
 import process
 import releases
@@ -23,7 +24,7 @@ import torcharena
 
 ACTIONS = [
     action
-    for module in (training, releases, handles, reports, limits, serving, process)
+    for module in (training, releases, handles, reports, limits, serving, fitting, process)
     for action in module.ACTIONS
 ]
 

@@ -125,6 +125,9 @@ class arena(Block):
         limit: The most storage that it and its children may hold: bytes or text such as `"512MiB"`
             for the CPU, or a mapping such as `{"cpu": "4GiB", "cuda": "20GiB"}`. An allocation
             that would exceed it raises `torch.OutOfMemoryError`.
+        spill: Makes the block fit its limit, by moving out tensors that only autograd holds until
+            backward needs them: from a GPU to host memory, from the CPU to a file. A folder says
+            where the file goes.
         release: `"locals"` releases what only the block's locals hold. `"all"` also releases
             what was stored elsewhere, apart from training state. `"none"` releases nothing.
         free_graphs: Also frees the autograd graph behind each tensor that escapes by itself.

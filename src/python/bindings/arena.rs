@@ -2,6 +2,7 @@
 //!
 //! `__enter__` and `__exit__` are native, so that no Ctrl-C can fall between them and the block.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use pyo3::prelude::*;
@@ -42,12 +43,13 @@ impl ArenaObject {
         Self(Block::new())
     }
 
-    #[pyo3(signature = (name=None, *, limit=None, release=Given(None), free_graphs=Given(None), dry_run=Given(None)))]
+    #[pyo3(signature = (name=None, *, limit=None, spill=None, release=Given(None), free_graphs=Given(None), dry_run=Given(None)))]
     fn __init__(
         &self,
         py: Python<'_>,
         name: Option<&Bound<'_, PyAny>>,
         limit: Option<&Bound<'_, PyAny>>,
+        spill: Option<&Bound<'_, PyAny>>,
         release: Given,
         free_graphs: Given,
         dry_run: Given,
@@ -55,6 +57,7 @@ impl ArenaObject {
         let options = Options {
             name: name.map(arguments::name).transpose()?.map(Rc::from),
             limit: limit.map(limit::limit).transpose()?.unwrap_or_default(),
+            spill: super::spill::spill(spill, limit.is_some())?,
             policy: arguments::policy(release)?,
             free_graphs: arguments::flag("free_graphs", free_graphs)?,
             dry_run: arguments::flag("dry_run", dry_run)?,
@@ -121,6 +124,13 @@ impl ArenaObject {
             members::adopt(&arena, &obj)?;
         }
         Ok(obj)
+    }
+
+    /// The bytes that `spill` has moved out, by device.
+    fn _spilled(&self, py: Python<'_>) -> BTreeMap<String, usize> {
+        let arena = self.0.arena(py);
+        let moved = arena.iter().flat_map(|it| &it.spilling).flat_map(|it| it.moved());
+        moved.map(|(device, bytes)| (device.to_string(), bytes)).collect()
     }
 
     #[pyo3(signature = (device=None))]

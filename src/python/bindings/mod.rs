@@ -11,6 +11,7 @@ mod handle;
 mod limit;
 mod run;
 mod setup;
+mod spill;
 
 use pyo3::prelude::*;
 

@@ -12,7 +12,7 @@ use crate::python::cpython::{self, AnyThreadWithGil, Gil, ThisThread};
 use crate::python::host::{ArenaError, callbacks, host};
 use crate::python::owned::threads;
 use crate::python::tracking::budgets::{self, Cover};
-use crate::python::tracking::{Arena, Attachment, Options, Purpose, current, hooks};
+use crate::python::tracking::{Arena, Attachment, Options, Purpose, Spill, current, hooks};
 
 pub(crate) struct Block(Gil<Stage>);
 
@@ -155,6 +155,9 @@ impl Entered {
     fn new(py: Python<'_>, options: Options, statement: Statement) -> PyResult<Self> {
         if options.purpose != Purpose::Unscoped {
             hooks::install(py)?;
+        }
+        if options.spill.is_some() {
+            Spill::install(py)?;
         }
         threads::register(py)?;
         let context = ThisThread::context(py)?.unbind();

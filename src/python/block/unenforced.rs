@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use crate::budget::{Account, Bytes, Device};
 use crate::leaks::Line;
 use crate::python::host::callbacks;
-use crate::python::tracking::{Arena, Limit};
+use crate::python::tracking::{Arena, Limit, Options};
 use crate::sys::cuda;
 
 pub(super) fn warn_if_uncountable(py: Python<'_>, limit: &Limit, line: &Line) -> PyResult<()> {
@@ -19,7 +19,7 @@ pub(super) fn warn_if_uncountable(py: Python<'_>, limit: &Limit, line: &Line) ->
 /// `bypass` is what the arena's watcher found.
 pub(super) fn warn_at_end(py: Python<'_>, arena: &Arena, bypass: Option<String>) -> PyResult<()> {
     let (limit, account) = (&arena.options.limit, arena.account());
-    let dry_run = || arena.options.dry_run.then(|| in_dry_run(limit, account))?;
+    let dry_run = || arena.options.dry_run.then(|| in_dry_run(&arena.options, account))?;
     let Some(problem) = bypass.or_else(dry_run).or_else(|| on_unnamed_gpu(limit, account)) else {
         return Ok(());
     };
@@ -27,15 +27,15 @@ pub(super) fn warn_at_end(py: Python<'_>, arena: &Arena, bypass: Option<String>)
     callbacks(py).warn_once(py, &text, (&arena.site.line).into())
 }
 
-fn in_dry_run(limit: &Limit, account: &Account) -> Option<String> {
+fn in_dry_run(options: &Options, account: &Account) -> Option<String> {
+    let limit = &options.limit;
+    let fate = if options.spill.is_some() { "had to spill" } else { "run out of memory" };
     account.devices().into_iter().find_map(|device| {
         let (peak, limit) = (account.peak_on(device), limit.by_device.on(device)?);
         let place = if device == Device::CPU { String::new() } else { format!(" on {device}") };
         (peak > limit).then(|| {
             let (peak, limit) = (Bytes(peak), Bytes(limit));
-            format!(
-                "would have run out of memory: it used {peak}{place}, and its limit is {limit}."
-            )
+            format!("would have {fate}: it used {peak}{place}, and its limit is {limit}.")
         })
     })
 }

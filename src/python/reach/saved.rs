@@ -11,6 +11,7 @@ use crate::python::cpython::{
 };
 use crate::python::host::{self, host};
 use crate::sys::graph::Edge;
+use crate::sys::spill::Peeking;
 
 /// A node of an autograd graph, as libtorch and as Python know it.
 #[derive(Clone)]
@@ -60,7 +61,7 @@ impl<'py> Graphs<'py> {
                 })
                 .collect()
         });
-        let mut found = Vec::new();
+        let (mut found, _peeking) = (Vec::new(), Peeking::new());
         // A getter raises once backward has freed what it saved.
         for saved in names.iter().filter_map(|name| node.getattr(name).ok()) {
             if host::native(&saved).is_some() {

@@ -12,6 +12,7 @@ use super::membership::Members;
 use super::options::{Options, Policy, Purpose};
 use super::recorder::{Recorder, Row};
 use super::site::Site;
+use super::spill::Spilling;
 use crate::budget::{Account, Budget, Limits, Pass};
 use crate::leaks::Line;
 use crate::python::cpython::CallId;
@@ -32,6 +33,7 @@ pub(crate) enum Attachment {
 pub(crate) struct Arena {
     pub(crate) options: Options,
     pub(crate) ledger: Ledger,
+    pub(crate) spilling: Option<Spilling>,
     parent: RefCell<Option<Rc<Arena>>>,
     pub(crate) site: Rc<Site>,
     /// How many arenas were opened at its site before it.
@@ -64,11 +66,13 @@ impl Arena {
         let pass = site.passes.get();
         site.passes.set(pass + u64::from(options.purpose != Purpose::Unscoped));
         let no_limits = Limits::default();
-        let budget = Budget::with_limits(
+        let mut budget = Budget::with_limits(
             parent.as_ref().map(|parent| &parent.ledger.budget),
             if options.dry_run { &no_limits } else { &options.limit.by_device },
             Some(Pass { leftover: site.leftover, number: pass }),
         );
+        let spill = options.spill.as_ref().filter(|_| !options.dry_run);
+        let spilling = spill.map(|it| it.start(&mut budget, &options.limit.by_device, &site));
         let inherited_recorder = || parent.as_ref()?.recorder.clone();
         Self {
             recorder: Recorder::for_arena(&options, budget.account()).or_else(inherited_recorder),
@@ -79,6 +83,7 @@ impl Arena {
                 0
             },
             ledger: Ledger::new(budget),
+            spilling,
             members: Members::default(),
             handed_on: RefCell::default(),
             notes_handed_on: options.needs_handed_on()
@@ -131,6 +136,7 @@ impl Arena {
     #[inline]
     pub(crate) fn finish(&self) {
         self.ledger.budget.close();
+        self.spilling.as_ref().inspect(|spilling| spilling.finish(&self.site));
         self.record_pass();
         // Arenas that overlap, each opening before the last closes, would otherwise form a chain.
         if self.parent.borrow().as_ref().is_some_and(|parent| !parent.is_open()) {

@@ -16,6 +16,7 @@ pub(crate) mod recorder;
 pub(crate) mod refusal;
 mod resize;
 mod site;
+mod spill;
 mod stack;
 
 pub(crate) use arena::{Arena, Attachment};
@@ -23,3 +24,4 @@ pub(crate) use backward::lend_to_passes;
 pub(crate) use births::{BIRTHS, Births, Record, record_birth};
 pub(crate) use options::{Limit, Options, Policy, Purpose};
 pub(crate) use site::Site;
+pub(crate) use spill::Spill;

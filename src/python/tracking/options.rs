@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use pyo3::prelude::*;
 
+use super::spill::Spill;
 use crate::budget::Limits;
 use crate::leaks::Line;
 
@@ -47,6 +48,7 @@ pub(crate) struct Limit {
 pub(crate) struct Options {
     pub(crate) name: Option<Rc<str>>,
     pub(crate) limit: Limit,
+    pub(crate) spill: Option<Spill>,
     pub(crate) policy: Policy,
     pub(crate) free_graphs: bool,
     pub(crate) dry_run: bool,

@@ -11,6 +11,7 @@ use crate::budget::Leftover;
 use crate::leaks::{Growth, Level, Line};
 use crate::python::cpython::{AnyThreadWithGil, Gil};
 use crate::python::host::SourceLine;
+use crate::spill::Lessons;
 
 type CountsByLine = FxHashMap<Option<SourceLine>, usize>;
 
@@ -18,6 +19,8 @@ pub(crate) struct Site {
     pub(crate) line: Line,
     pub(crate) leftover: &'static Leftover,
     pub(crate) passes: Cell<u64>,
+    /// What its last pass had to spill.
+    pub(super) lessons: RefCell<Lessons>,
     /// Python objects that have outlived their pass, and their bytes outside the pool.
     pub(super) survivors: Cell<usize>,
     pub(super) unpooled_bytes: Cell<usize>,
@@ -77,6 +80,7 @@ impl Sites {
             line: line.clone(),
             leftover: self.spare_leftovers.pop().unwrap_or_else(|| Box::leak(Box::default())),
             passes: Cell::new(0),
+            lessons: RefCell::default(),
             survivors: Cell::new(0),
             unpooled_bytes: Cell::new(0),
             growth: RefCell::default(),

@@ -9,5 +9,6 @@
 #include "loan.cpp"
 #include "observer.cpp"
 #include "operands.cpp"
+#include "spill.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"

@@ -47,6 +47,7 @@ static cudaError_t fail(cudaError_t error) { return last_error = error; }
 static void *token(void) { static atomic_long next = 0x1000; return (void *)(next += 16); }
 
 /* One translation unit, so that the parts share the above and export only CUDA's names. */
+#include "queues.c"
 #include "memory.c"
 #include "devices.c"
 #include "streams.c"
@@ -59,5 +60,7 @@ long cuda_double_launches(void) { return launches; }
 long cuda_double_stream_waits(void) { return waits; }
 int cuda_double_has_context(int device) { return has_context[device]; }
 size_t cuda_double_used(int device) { return used[device]; }
+/* While set, work on a stream is put off for as long as CUDA allows. */
+void cuda_double_set_lazy(int value) { is_lazy = value, finish_all(); }
 /* While set, no event completes, as if the device were far behind. */
 void cuda_double_set_busy(int value) { busy = value; }

@@ -79,14 +79,13 @@ static void fill(void *p, int value, size_t n) {
 
 cudaError_t cudaMalloc(void **p, size_t n) { CALLED; return allocate(p, n, 0); }
 cudaError_t cudaMallocAsync(void **p, size_t n, cudaStream_t s) { CALLED; return allocate(p, n, 1); }
-cudaError_t cudaFree(void *p) { CALLED; has_context[current] = 1; return release(p); }
-cudaError_t cudaFreeAsync(void *p, cudaStream_t s) { CALLED; return release(p); }
+cudaError_t cudaFree(void *p) { CALLED; has_context[current] = 1; finish_all(); return release(p); }
+cudaError_t cudaFreeAsync(void *p, cudaStream_t s) { CALLED; reach(end_of(queue_of(s))); return release(p); }
 DOES(cudaError_t cudaMemGetInfo(size_t *left, size_t *all), *left = (*all = capacity()) - used[current])
-DOES(cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind k), copy(to, from, n))
-DOES(cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind k, cudaStream_t s), copy(to, from, n))
-DOES(cudaError_t cudaMemcpyPeerAsync(void *to, int a, const void *from, int b, size_t n, cudaStream_t s), copy(to, from, n))
-DOES(cudaError_t cudaMemset(void *p, int value, size_t n), fill(p, value, n))
-DOES(cudaError_t cudaMemsetAsync(void *p, int value, size_t n, cudaStream_t s), fill(p, value, n))
+DOES(cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind k), finish_all(); copy(to, from, n))
+DOES(cudaError_t cudaMemset(void *p, int value, size_t n), finish_all(); fill(p, value, n))
+DOES(cudaError_t cudaMemsetAsync(void *p, int value, size_t n, cudaStream_t s),
+     enqueue(s, (struct job){.to = p, .value = value, .bytes = n}))
 
 /* Pinned memory: a list, because `is_pinned` asks about any address. */
 struct pin { char *start; size_t bytes; struct pin *next; };
@@ -109,9 +108,18 @@ static int is_pinned(const void *p, int and_unpin) {
   return is_found;
 }
 DOES(cudaError_t cudaHostAlloc(void **p, size_t n, unsigned f), pin(*p = aligned_alloc(PAGE, round_up(n, PAGE)), n))
-DOES(cudaError_t cudaFreeHost(void *p), is_pinned(p, 1); free(p))
+DOES(cudaError_t cudaFreeHost(void *p), finish_all(); is_pinned(p, 1); free(p))
 DOES(cudaError_t cudaHostRegister(void *p, size_t n, unsigned f), pin(p, n))
 DOES(cudaError_t cudaHostUnregister(void *p), is_pinned(p, 1))
+
+/* Memory that is not pinned is copied before the call returns. */
+static void copy_on(cudaStream_t s, void *to, const void *from, size_t n) {
+  enqueue(s, (struct job){.to = to, .from = from, .bytes = n});
+  if (is_lazy && !((is_device(to) || is_pinned(to, 0)) && (is_device(from) || is_pinned(from, 0))))
+    reach(end_of(queue_of(s)));
+}
+DOES(cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind k, cudaStream_t s), copy_on(s, to, from, n))
+DOES(cudaError_t cudaMemcpyPeerAsync(void *to, int a, const void *from, int b, size_t n, cudaStream_t s), copy_on(s, to, from, n))
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *p) {
   CALLED;

@@ -1,35 +1,48 @@
 /* Streams, events and graphs. */
 
 struct capture { unsigned long long id; atomic_int is_open; };
-struct CUstream_st { struct capture *capture; int priority; };
-struct CUevent_st { struct capture *capture; };
+struct CUstream_st { struct capture *capture; int priority; struct queue *queue; };
+struct CUevent_st { struct capture *capture; struct mark mark; };
 
 static int is_made(cudaStream_t s) { return (size_t)s > 2; }
 static struct capture *open_or_null(struct capture *c) { return c && c->is_open ? c : NULL; }
 static struct capture *capture_of(cudaStream_t s) { return is_made(s) ? open_or_null(s->capture) : NULL; }
 static atomic_int open_captures;
 
+static struct queue *queue_of(cudaStream_t s) {
+  static struct queue *defaults[MAX_DEVICES];
+  struct queue **queue = is_made(s) ? &s->queue : &defaults[current];
+  WITH_QUEUES(if (!*queue) *queue = new_queue());
+  return *queue;
+}
+static void record(cudaEvent_t e, cudaStream_t s) { *e = (struct CUevent_st){capture_of(s), end_of(queue_of(s))}; }
+
 DOES(cudaError_t cudaStreamCreateWithPriority(cudaStream_t *s, unsigned f, int p), (*s = calloc(1, sizeof **s))->priority = p)
 DOES(cudaError_t cudaStreamCreateWithFlags(cudaStream_t *s, unsigned f), *s = calloc(1, sizeof **s))
 DOES(cudaError_t cudaStreamCreate(cudaStream_t *s), *s = calloc(1, sizeof **s))
 DOES(cudaError_t cudaStreamDestroy(cudaStream_t s), free(s))
 DOES(cudaError_t cudaStreamGetPriority(cudaStream_t s, int *p), *p = is_made(s) ? s->priority : 0)
-DOES(cudaError_t cudaStreamQuery(cudaStream_t s), )
+cudaError_t cudaStreamQuery(cudaStream_t s) { CALLED; return has_passed(end_of(queue_of(s))) ? 0 : cudaErrorNotReady; }
 DOES(cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t e, unsigned f),
-     waits++; if (is_made(s) && open_or_null(e->capture)) s->capture = e->capture)
-cudaError_t cudaStreamSynchronize(cudaStream_t s) { CALLED; return capture_of(s) ? fail(cudaErrorStreamCaptureUnsupported) : 0; }
-cudaError_t cudaDeviceSynchronize(void) { CALLED; return open_captures ? fail(cudaErrorStreamCaptureUnsupported) : 0; }
+     waits++; enqueue(s, (struct job){.awaited = e->mark});
+     if (is_made(s) && open_or_null(e->capture)) s->capture = e->capture)
+cudaError_t cudaStreamSynchronize(cudaStream_t s) {
+  CALLED;
+  reach(end_of(queue_of(s)));
+  return capture_of(s) ? fail(cudaErrorStreamCaptureUnsupported) : 0;
+}
+cudaError_t cudaDeviceSynchronize(void) { CALLED; finish_all(); return open_captures ? fail(cudaErrorStreamCaptureUnsupported) : 0; }
 
 DOES(cudaError_t cudaEventCreateWithFlags(cudaEvent_t *e, unsigned f), *e = calloc(1, sizeof **e))
 DOES(cudaError_t cudaEventCreate(cudaEvent_t *e), *e = calloc(1, sizeof **e))
 DOES(cudaError_t cudaIpcOpenEventHandle(cudaEvent_t *e, cudaIpcEventHandle_t h), *e = calloc(1, sizeof **e))
 DOES(cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t *h, cudaEvent_t e), memset(h, 1, sizeof *h))
 DOES(cudaError_t cudaEventDestroy(cudaEvent_t e), free(e))
-DOES(cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s), e->capture = capture_of(s))
-DOES(cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned f), e->capture = capture_of(s))
-DOES(cudaError_t cudaEventSynchronize(cudaEvent_t e), )
+DOES(cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s), record(e, s))
+DOES(cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned f), record(e, s))
+DOES(cudaError_t cudaEventSynchronize(cudaEvent_t e), reach(e->mark))
 DOES(cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t a, cudaEvent_t b), *ms = 0.001f)
-cudaError_t cudaEventQuery(cudaEvent_t e) { CALLED; return busy ? cudaErrorNotReady : 0; }
+cudaError_t cudaEventQuery(cudaEvent_t e) { CALLED; return busy || !has_passed(e->mark) ? cudaErrorNotReady : 0; }
 
 DOES(cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *m), )
 DOES(cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m),

@@ -1,0 +1,169 @@
+//! A replica in a file, and the thread that runs transfers while the program computes.
+//!
+//! Whoever needs a transfer that has not started runs it. So nothing depends on that thread, which
+//! touches only raw memory and files, and ends when it has been idle for a second.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+use std::{mem, ptr};
+
+use super::LARGEST_CACHED;
+use super::store::{Extent, Store};
+use crate::os::process::spawn_background;
+use crate::spill::fork::{self, Busy};
+use crate::spill::storage::{Replica, Urgency};
+
+/// Its methods are called under a storage's lock, which holds `fork` back.
+pub(super) struct OnDisk(Arc<Transfers>);
+
+struct Transfers {
+    extent: Extent,
+    progress: Mutex<Progress>,
+    has_ended: Condvar,
+}
+
+enum Progress {
+    ToWrite(usize),
+    ToRead(usize),
+    Running,
+    Ended(Result<(), String>),
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl OnDisk {
+    /// # Safety
+    /// The memory must stay valid until this has settled.
+    pub(super) unsafe fn write(
+        store: Arc<Store>,
+        address: usize,
+        bytes: usize,
+        urgency: Urgency,
+    ) -> Self {
+        let (progress, has_ended) = (Mutex::new(Progress::ToWrite(address)), Condvar::new());
+        let this = Self(Arc::new(Transfers { extent: store.take(bytes), progress, has_ended }));
+        // A small write only copies to the page cache, which takes less time than waking a thread.
+        if urgency == Urgency::Ahead && bytes > LARGEST_CACHED {
+            Worker::get().add(&this.0);
+        }
+        this
+    }
+}
+
+impl Replica for OnDisk {
+    unsafe fn read(&mut self, address: usize, urgency: Urgency) -> Result<(), String> {
+        *lock(&self.0.progress) = Progress::ToRead(address);
+        if urgency == Urgency::Ahead && self.0.extent.bytes > LARGEST_CACHED {
+            Worker::get().add(&self.0);
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<(), String> {
+        loop {
+            self.0.run_unless_started();
+            let progress = lock(&self.0.progress);
+            let progress =
+                self.0.has_ended.wait_while(progress, |it| matches!(it, Progress::Running));
+            if let Progress::Ended(outcome) = &*progress.unwrap_or_else(PoisonError::into_inner) {
+                return outcome.clone();
+            }
+        }
+    }
+
+    fn cancel(&mut self) {
+        let progress = lock(&self.0.progress);
+        let progress = self.0.has_ended.wait_while(progress, |it| matches!(it, Progress::Running));
+        *progress.unwrap_or_else(PoisonError::into_inner) =
+            Progress::Ended(Err("cancelled.".into()));
+    }
+}
+
+impl Drop for OnDisk {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+impl Transfers {
+    fn run_unless_started(&self) {
+        let mut progress = lock(&self.progress);
+        if matches!(*progress, Progress::Running | Progress::Ended(_)) {
+            return;
+        }
+        let work = mem::replace(&mut *progress, Progress::Running);
+        drop(progress);
+        // SAFETY: the memory is valid until the replica settles, and that waits while this runs.
+        let outcome = unsafe {
+            match work {
+                Progress::ToWrite(address) => self.extent.write(address),
+                Progress::ToRead(address) => self.extent.read(address),
+                Progress::Running | Progress::Ended(_) => Ok(()),
+            }
+        };
+        *lock(&self.progress) = Progress::Ended(outcome);
+        self.has_ended.notify_all();
+    }
+}
+
+struct Worker {
+    ancestors: usize,
+    queue: Mutex<Queue>,
+    has_work: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    transfers: VecDeque<Weak<Transfers>>,
+    has_thread: bool,
+}
+
+impl Worker {
+    /// A forked child gets a new one.
+    fn get() -> &'static Self {
+        static WORKER: AtomicPtr<Worker> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            let old = WORKER.load(Acquire);
+            // SAFETY: workers are never freed.
+            if let Some(worker) =
+                unsafe { old.as_ref() }.filter(|it| it.ancestors == fork::ancestors())
+            {
+                return worker;
+            }
+            let (queue, has_work) = Default::default();
+            let new = Box::leak(Box::new(Self { ancestors: fork::ancestors(), queue, has_work }));
+            _ = WORKER.compare_exchange(old, new, AcqRel, Acquire);
+        }
+    }
+
+    fn add(&self, transfers: &Arc<Transfers>) {
+        let mut queue = lock(&self.queue);
+        queue.has_thread = queue.has_thread || spawn_background(c"torcharena-disk", Self::work);
+        if queue.has_thread {
+            queue.transfers.push_back(Arc::downgrade(transfers));
+            drop(queue);
+            self.has_work.notify_one();
+        }
+    }
+
+    fn work() {
+        while let Some(next) = Self::get().next() {
+            let _busy = Busy::new();
+            next.upgrade().inspect(|transfers| transfers.run_unless_started());
+        }
+    }
+
+    fn next(&self) -> Option<Weak<Transfers>> {
+        let (queue, patience) = (lock(&self.queue), Duration::from_secs(1));
+        let waited =
+            self.has_work.wait_timeout_while(queue, patience, |it| it.transfers.is_empty());
+        let mut queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+        queue.has_thread = !queue.transfers.is_empty();
+        queue.transfers.pop_front()
+    }
+}

@@ -1,0 +1,380 @@
+// Holds the tensors that autograd saves in an arena with `spill`, so that their storages can move.
+//
+// Rust redirects libtorch's calls of four functions to the ones here. Each does what the original
+// does, except with a tensor that Rust wants. For that one, autograd gets hooks that hold a private
+// copy of the tensor, sharing its storage and its version. So once the program has let go of the
+// original, every way to the storage leads through those hooks.
+//
+// Torch's own default hooks would not do. They apply to every tensor, parameters included, so that
+// backward never gets the object that was saved. They also displace the user's, and `torch.func`
+// refuses them.
+#include "spill.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+// Two inline functions of this header clash with those of the older vmap, which autograd includes.
+#define isBatchedTensor isBatchedByFunctorch
+#define unsafeGetBatchedImpl unsafeGetFunctorchImpl
+#include <ATen/functorch/BatchedTensorImpl.h>
+#undef isBatchedTensor
+#undef unsafeGetBatchedImpl
+
+#include "spill_storage.cpp"
+
+namespace torcharena {
+
+// Mirrors `Access` in spill/saved.rs.
+enum class Access : uint8_t { use, peek };
+
+// Mirrors `Callbacks` in spill/saved.rs.
+struct SpillCallbacks {
+  const std::atomic<size_t>* open_arenas;
+  bool (*wants)(const at::Tensor* tensor);
+  // Takes over `movable`. It may return null.
+  void* (*claim)(const at::Tensor* tensor, Movable* movable);
+  // Runs `work` once the bytes are in place. Otherwise it gives a reason, or null if that is memory.
+  const char* (*with_bytes)(void* claim, Access access, void (*work)(void*), void* state);
+  void (*note_use)(void* claim);
+  void (*drop)(void* claim);
+};
+
+static_assert(sizeof(SpillCallbacks) == 48);
+
+// Mirrors `Redirection` in spill/saved.rs.
+struct Redirection {
+  const char* symbol_prefix;
+  void* function;
+};
+
+namespace {
+
+using at::functorch::BatchedTensorImpl;
+using torch::autograd::SavedVariable;
+using NodePointer = decltype(torch::autograd::Edge::function);
+using HooksPointer = std::unique_ptr<torch::autograd::SavedVariableHooks>;
+
+SpillCallbacks spilling;
+thread_local bool is_peeking;
+
+// Access is not checked in an explicit instantiation, which is how private members are reached here.
+template <auto Data, auto Hooks, auto IsOriginal, auto SaveMetadata>
+struct Opened {
+  friend at::Tensor& data_of(SavedVariable& saved) { return saved.*Data; }
+  friend HooksPointer& hooks_of(SavedVariable& saved) { return saved.*Hooks; }
+  friend bool& is_original(SavedVariable& saved) { return saved.*IsOriginal; }
+  friend void save_metadata(SavedVariable& saved) { (saved.*SaveMetadata)(saved.*Data); }
+};
+
+template struct Opened<&SavedVariable::data_, &SavedVariable::hooks_,
+                       &SavedVariable::saved_original_, &SavedVariable::save_metadata>;
+at::Tensor& data_of(SavedVariable&);
+HooksPointer& hooks_of(SavedVariable&);
+bool& is_original(SavedVariable&);
+void save_metadata(SavedVariable&);
+
+// What a wrapper of `torch.func.grad` holds, or null. Its header needs one that torch does not ship,
+// so its first member is mirrored here, for the versions in which that has been seen.
+at::Tensor* wrapped_by(const c10::TensorImpl& impl) {
+  struct Wrapper : c10::TensorImpl {
+    at::Tensor value;
+  };
+  if (TORCH_SINCE(2, 17) || !impl.key_set().has(c10::DispatchKey::FuncTorchGradWrapper) ||
+      typeid(impl).name() != std::string_view("N2at9functorch13TensorWrapperE")) {
+    return nullptr;
+  }
+  return &reinterpret_cast<Wrapper&>(const_cast<c10::TensorImpl&>(impl)).value;
+}
+
+// The plain tensor inside the layers that `torch.func` adds, or null if one of them cannot be copied.
+const at::Tensor* innermost(const at::Tensor& tensor, bool is_outermost = true) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor)) {
+    // The graph holds such a leaf in any case.
+    if (meta->requires_grad() && tensor.is_leaf()) return nullptr;
+    if (!is_outermost && meta->fw_grad_ && !meta->fw_grad_->empty()) return nullptr;
+  }
+  if (const at::Tensor* value = wrapped_by(impl)) return innermost(*value, false);
+  if (typeid(impl) == typeid(BatchedTensorImpl)) {
+    return innermost(static_cast<const BatchedTensorImpl&>(impl).value(), false);
+  }
+  const bool is_plain = typeid(impl) == typeid(c10::TensorImpl) && !impl.is_python_dispatch() &&
+                        !impl.has_symbolic_sizes_strides() && impl.unsafe_storage() &&
+                        impl.unsafe_storage().allocator();
+  return is_plain ? &tensor : nullptr;
+}
+
+at::Tensor copy_with_history(const at::Tensor& tensor);
+
+// Shares no layer with `tensor`, and so is one more user of the storage.
+at::Tensor private_copy(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (typeid(impl) == typeid(BatchedTensorImpl)) {
+    const auto& batched = static_cast<const BatchedTensorImpl&>(impl);
+    return at::functorch::makeBatched(copy_with_history(batched.value()), batched.bdim(),
+                                      batched.level());
+  }
+  // Or a dispatch mode would be asked to detach it.
+  const c10::impl::ExcludeDispatchKeyGuard natively(c10::DispatchKey::Python);
+  auto copy = impl.shallow_copy_and_detach(impl.version_counter(), /*allow_metadata_change=*/true);
+  if (at::Tensor* value = wrapped_by(*copy)) *value = copy_with_history(*value);
+  return at::Tensor(std::move(copy));
+}
+
+// Autograd restores the history of the outermost layer only.
+at::Tensor copy_with_history(const at::Tensor& tensor) {
+  at::Tensor copy = private_copy(tensor);
+  if (const NodePointer& node = tensor.grad_fn()) {
+    torch::autograd::impl::set_gradient_edge(copy, {node, static_cast<uint32_t>(tensor.output_nr())});
+  }
+  return copy;
+}
+
+// After `saved.data = other`, backward computes with `other`. So such a tensor is kept, as autograd
+// would have kept it, until it has no weak references. The GIL is not involved.
+struct Reassigned {
+  static void add(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor) {
+    const std::lock_guard lock(mutex);
+    if (std::ranges::count(tensors, tensor) == 0) tensors.push_back(std::move(tensor));
+    any = true;
+  }
+
+  // Others make weak references too, so all go once no saved tensor could want one.
+  static void prune(const std::atomic<size_t>& weak_holders) {
+    if (!any) return;
+    std::remove_reference_t<decltype(tensors)> unneeded;
+    // It may have been taken when this process was forked.
+    if (const std::unique_lock lock(mutex, std::try_to_lock); lock) {
+      const auto is_needed = [&](auto& it) { return weak_holders > 0 && it.weak_use_count() > 1; };
+      const auto rest = std::ranges::partition(tensors, is_needed);
+      std::ranges::move(rest, std::back_inserter(unneeded));
+      tensors.erase(rest.begin(), rest.end());
+      any = !tensors.empty();
+    }
+  }
+
+  static inline std::mutex mutex;
+  static inline std::atomic<bool> any;
+  static inline auto& tensors =
+      *new std::vector<c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>;
+};
+
+std::string operator_name(const auto& node) {
+  if constexpr (requires { node.forward_op_name(); }) return node.forward_op_name();
+  return node.name();
+}
+
+class Held final : public torch::autograd::SavedVariableHooks {
+ public:
+  // Null if the tensor must stay as autograd has it.
+  static std::unique_ptr<Held> make(const at::Tensor& tensor, bool is_original, bool is_inplace_on_view) {
+    std::unique_ptr<Held> held(new Held(tensor));
+    if (is_inplace_on_view) held->node_ = nullptr;
+    const at::Tensor* inner = innermost(held->copy_);
+    // Even a weak reference to a wrapper of `torch.func` would keep what it wraps.
+    const bool is_plain = inner == &held->copy_;
+    if (is_original && is_plain && !held->remember_original(tensor)) return nullptr;
+    held->claim_ = spilling.claim(inner, new Movable(inner->storage().unsafeGetStorageImpl()));
+    return held->claim_ ? std::move(held) : nullptr;
+  }
+
+  static Held* in(const SavedVariable& saved) {
+    auto* hooks = hooks_of(const_cast<SavedVariable&>(saved)).get();
+    return hooks && typeid(*hooks) == typeid(Held) ? static_cast<Held*>(hooks) : nullptr;
+  }
+
+  ~Held() override {
+    if (claim_) spilling.drop(claim_);
+    if (original_) --with_originals;
+    original_.reset();
+    Reassigned::prune(with_originals);
+  }
+
+  // What autograd would return: the very tensor that it was given. Undefined if that has gone.
+  at::Tensor original() const {
+    auto impl = original_ ? original_->lock() : decltype(original_->lock())();
+    at::Tensor tensor = impl ? at::Tensor(std::move(impl)) : at::Tensor();
+    if (!tensor.defined() || tensor.grad_fn().get() != node_) return {};
+    check_version();
+    spilling.note_use(claim_);
+    return tensor;
+  }
+
+  at::Tensor copy(Access access) const {
+    struct State {
+      const at::Tensor& from;
+      at::Tensor to;
+      std::exception_ptr failure;
+    } state{copy_};
+    const auto work = [](void* pointer) noexcept {
+      auto& state = *static_cast<State*>(pointer);
+      try {
+        state.to = private_copy(state.from);
+      } catch (...) {
+        state.failure = std::current_exception();
+      }
+    };
+    const char* lost = spilling.with_bytes(claim_, access, work, &state);
+    const auto no_memory = std::exchange(allocation_failure, nullptr);
+    TORCH_CHECK(!lost, lost);
+    if (state.failure) std::rethrow_exception(state.failure);
+    if (!state.to.defined() && access == Access::use) std::rethrow_exception(no_memory);
+    return std::move(state.to);
+  }
+
+  void restore_attributes(const at::Tensor& tensor) const {
+    if (!attributes_) return;
+    const pybind11::gil_scoped_acquire gil;
+    PyObject* attributes = attributes_->ptr(getPyInterpreter());
+    if (PyDict_Size(attributes) == 0) return;
+    THPObjectPtr object(THPVariable_Wrap(tensor));
+    if (!object || PyObject_GenericSetDict(object.get(), attributes, nullptr) < 0) throw python_error();
+  }
+
+  void call_pack_hook(const at::Tensor&) override {}
+
+  at::Tensor call_unpack_hook() override {
+    check_version();
+    return copy(Access::use);
+  }
+
+  // For compiled autograd and `_raw_saved_*.data`, which want a Python function and its argument.
+  std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>> retrieve_unpack_hook_data()
+      const override {
+    at::Tensor tensor = is_peeking ? copy(Access::peek) : original();
+    if (!is_peeking && !tensor.defined()) tensor = const_cast<Held*>(this)->call_unpack_hook();
+    const pybind11::gil_scoped_acquire gil;
+    const auto owned = [](pybind11::object object) {
+      return c10::SafePyObject(object.release().ptr(), getPyInterpreter());
+    };
+    return std::pair(owned(pybind11::module_::import("torch").attr("detach")),
+                     owned(pybind11::cast(tensor)));
+  }
+
+  static inline std::atomic<size_t> with_originals;
+
+ private:
+  explicit Held(const at::Tensor& tensor)
+      : copy_(private_copy(tensor)),
+        version_(tensor._version()),
+        output_(tensor.output_nr()),
+        node_(tensor.grad_fn().get()) {}
+
+  // A Python function's backward gets the object that it saved, and may rely on more than its value.
+  // Only such a function saves with the GIL held.
+  bool remember_original(const at::Tensor& tensor) {
+    PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+    if (object && PyGILState_Check()) {
+      const pybind11::gil_scoped_acquire gil;
+      if (Py_TYPE(object) != reinterpret_cast<PyTypeObject*>(THPVariableClass)) return false;
+      const pybind11::handle handle(object);
+      if (!handle.attr("__weakref__").is_none()) return false;
+      pybind11::object attributes = handle.attr("__dict__");
+      attributes_.emplace(attributes.release().ptr(), getPyInterpreter());
+    }
+    original_.emplace(tensor.getIntrusivePtr());
+    ++with_originals;
+    return true;
+  }
+
+  // Autograd skips this where there are hooks. The words are its own, since programs search for them.
+  void check_version() const {
+    const auto version = copy_._version();
+    TORCH_CHECK(version == version_,
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: [",
+                copy_.toString(), " ", copy_.sizes(), "]",
+                node_ ? c10::str(", which is output ", output_, " of ", operator_name(*node_), ",") : "",
+                " is at version ", version, "; expected version ", version_,
+                " instead. Hint: with torch.autograd.set_detect_anomaly(True), a warning shows the "
+                "operation that saved it.");
+  }
+
+  at::Tensor copy_;
+  int64_t version_;
+  int64_t output_;
+  // Its `grad_fn`, which owns the saved variable or is owned by it. Null for a view that was changed
+  // in place, whose `grad_fn` is neither.
+  const torch::autograd::Node* node_;
+  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> original_;
+  std::optional<c10::SafePyObject> attributes_;
+  void* claim_ = nullptr;
+};
+
+// A tracer knows tensors by their identity, and would take a copy for a constant.
+bool is_tracing() {
+  using c10::impl::TorchDispatchModeKey;
+  return at::SavedTensorDefaultHooks::get_tls_state().is_tracing ||
+         c10::impl::TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY) ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch) ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+}
+
+void hold_if_wanted(SavedVariable& saved, const at::Tensor& tensor, bool is_inplace_on_view) {
+  const at::Tensor* inner = innermost(tensor);
+  if (!inner || !spilling.wants(inner) || is_tracing()) return;
+  auto held = Held::make(tensor, is_original(saved), is_inplace_on_view);
+  if (!held) return;
+  if (is_original(saved)) save_metadata(saved);
+  is_original(saved) = false;
+  hooks_of(saved) = std::move(held);
+  data_of(saved).reset();
+}
+
+// The replacements. In the Itanium ABI, a method is a function whose first argument is the object.
+
+void construct_saved(SavedVariable* saved, const at::Tensor& tensor, bool is_output,
+                     bool is_inplace_on_view) {
+  std::construct_at(saved, tensor, is_output, is_inplace_on_view);
+  if (*spilling.open_arenas == 0 || !tensor.defined() || saved->has_hooks()) return;
+  guarded([&] { hold_if_wanted(*saved, tensor, is_inplace_on_view); });
+}
+
+at::Tensor unpack_saved(const SavedVariable* saved, NodePointer saved_for) {
+  const Held* held = Held::in(*saved);
+  if (!held) return saved->unpack(std::move(saved_for));
+  if (at::Tensor original = held->original(); original.defined()) return original;
+  const c10::impl::ExcludeDispatchKeyGuard natively(c10::DispatchKey::Python);
+  at::Tensor tensor = saved->unpack(std::move(saved_for));
+  held->restore_attributes(tensor);
+  return tensor;
+}
+
+void register_saved_hooks(SavedVariable* saved, HooksPointer&& hooks) {
+  if (const Held* held = Held::in(*saved)) {
+    data_of(*saved) = held->copy(Access::use);
+    hooks_of(*saved).reset();
+  }
+  saved->register_hooks(std::move(hooks));
+}
+
+void set_data(const at::TensorBase* tensor, const at::TensorBase& data) {
+  tensor->set_data(data);
+  if (Held::with_originals > 0 && tensor->weak_use_count() > 1) {
+    Reassigned::add(tensor->getIntrusivePtr());
+  }
+}
+
+}  // namespace
+
+std::optional<at::Tensor> peek_at_spilled(const SavedVariable& saved) {
+  const Held* held = Held::in(saved);
+  return held ? std::optional(held->copy(Access::peek)) : std::nullopt;
+}
+
+// The constructor comes last, so that nothing is held before the others are in place.
+TA_API void ta_spill_install(const SpillCallbacks* callbacks, Redirection* four) noexcept {
+  spilling = *callbacks;
+  four[0] = {"_ZNK5torch8autograd13SavedVariable6unpackE", reinterpret_cast<void*>(&unpack_saved)};
+  four[1] = {"_ZN5torch8autograd13SavedVariable14register_hooksE",
+             reinterpret_cast<void*>(&register_saved_hooks)};
+  four[2] = {"_ZNK2at10TensorBase8set_dataERKS0_", reinterpret_cast<void*>(&set_data)};
+  four[3] = {"_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb",
+             reinterpret_cast<void*>(&construct_saved)};
+}
+
+TA_API bool ta_spill_set_peeking(bool peeking) noexcept { return std::exchange(is_peeking, peeking); }
+
+}  // namespace torcharena

@@ -1,0 +1,356 @@
+"""`spill=True` makes a step fit, and every way back to a saved tensor finds its bytes or says why not."""
+
+import gc
+import os
+import re
+import resource
+import signal
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from spilling import DEPTH, LIMIT, chain, gradients, moved, open_files, train
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from support import MIB, isolated, mebibytes, python, same_bits, succeeds
+from torcharena import ArenaWarning, ReleasedError, arena, keep
+
+
+def push_everything_out():
+    """Asks for all the room that there is under `LIMIT`."""
+    torch.empty(LIMIT - MIB // 2, dtype=torch.uint8)
+
+
+def leaf():
+    return torch.randn(MIB // 4, generator=torch.Generator().manual_seed(0)).requires_grad_()
+
+
+def test_a_cnn_a_transformer_and_an_rnn_get_the_same_gradients_from_poisoned_memory():
+    output = succeeds(python(Path(__file__).with_name("spilling.py"), TORCHARENA="poison"))
+    assert output.split() == ["cnn", "transformer", "rnn"]
+
+
+def test_a_step_that_fails_under_a_limit_fits_with_spill_pass_after_pass():
+    model, x = chain()
+    expected = train(model, x)
+    with pytest.raises(torch.OutOfMemoryError), arena(limit=LIMIT):
+        train(model, x)
+    for _ in range(3):
+        with arena(limit=LIMIT, spill=True) as block:
+            assert same_bits(train(model, x), expected)
+        assert block.stats.peak_bytes <= LIMIT and block.stats.live_bytes == 0
+        assert (DEPTH - 7) * MIB <= moved(block) <= DEPTH * MIB
+
+
+def test_a_step_that_fits_opens_no_file_even_after_a_larger_one_on_its_line(tmp_path):
+    model, x = chain()
+    for rows, fits in (x, False), (x[:1000], True), (x, False):
+        with arena(limit=LIMIT, spill=tmp_path) as block:
+            loss = model(rows).sum()
+            assert bool(open_files(tmp_path)) != fits and not list(tmp_path.iterdir())
+            loss.backward()
+        assert bool(moved(block)) != fits and not open_files(tmp_path)
+
+
+def test_a_step_that_cannot_fit_says_what_spilling_did():
+    model, x = chain()
+    with pytest.raises(torch.OutOfMemoryError, match=r"Spilling has moved out \d.* holds it too"):
+        with arena(limit=3 * MIB, spill=True):
+            train(model, x)
+
+
+def test_a_request_above_the_limit_moves_nothing():
+    x = leaf()
+    with arena(limit=LIMIT, spill=True) as block:
+        y = x.exp().sum()
+        with pytest.raises(torch.OutOfMemoryError):
+            mebibytes(8)
+    assert moved(block) == 0
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda it: it,
+        lambda it: it[1:],
+        torch.Tensor.detach,
+        torch.Tensor.untyped_storage,
+        lambda it: it.detach().numpy(),
+        lambda it: torch.utils.dlpack.to_dlpack(it.detach()),
+        lambda it: StorageWeakRef(it.untyped_storage()),
+        lambda it: torch._lazy_clone(it.detach()),
+        lambda it: it.grad_fn._saved_result,
+    ],
+)
+def test_what_anything_else_can_reach_stays(hold):
+    x = leaf()
+    with arena(limit=LIMIT, spill=True) as block:
+        y = x.exp()
+        loss, holder = y.sum(), hold(y)
+        del y
+        with pytest.raises(torch.OutOfMemoryError):
+            push_everything_out()
+        assert moved(block) == 0
+        loss.backward()
+    assert torch.equal(x.grad, x.exp())
+
+
+def test_a_change_in_place_raises_as_it_does_without_spill():
+    def message(block, saves):
+        with block:
+            y = leaf() * 2
+            y, loss = saves(y)
+            y.add_(1)
+            del y
+            torch.empty(4 * MIB + MIB // 2 + MIB, dtype=torch.uint8)
+            with pytest.raises(RuntimeError) as raised:
+                loss.backward()
+        return re.sub(r"output 0 of \w+| Hint.*", "", str(raised.value))
+
+    for saves in (lambda y: (y, y.sin().sum())), (lambda y: (y := y.exp(), y.sum())):
+        block = arena(limit=LIMIT, spill=True)
+        assert message(block, saves) == message(arena(), saves)
+        assert moved(block) == MIB
+
+
+def test_a_change_that_autograd_cannot_see_is_not_lost_when_the_tensor_moves_again():
+    x = leaf()
+    with arena(limit=LIMIT, spill=True) as block:
+        node = x.exp().grad_fn
+        push_everything_out()
+        node._saved_result.data.fill_(3)
+        push_everything_out()
+        assert node._saved_result.eq(3).all() and moved(block) == 2 * MIB
+
+
+def test_backward_uses_the_data_that_a_saved_tensor_was_given_later():
+    x = leaf()
+    with arena(limit=LIMIT, spill=True):
+        y = x * 1
+        loss, alive = y.sin().sum(), weakref.ref(y)
+        y.data = torch.zeros_like(y)
+        del y
+        loss.backward()
+        assert x.grad.eq(1).all() and alive() is None
+
+
+def test_a_node_gives_its_saved_tensors_in_and_after_the_block():
+    x = leaf()
+    with arena(limit=LIMIT, spill=True) as block:
+        y = x * 2
+        node = y.sin().grad_fn
+        assert node._saved_self is y
+        del y
+        push_everything_out()
+        assert torch.equal(node._saved_self, x * 2) and node._saved_self.grad_fn is not None
+        push_everything_out()
+        assert torch.equal(node._raw_saved_self.data, x * 2)
+        push_everything_out()
+    assert moved(block) == 3 * MIB and torch.equal(node._saved_self, x * 2)
+
+
+def test_a_python_function_gets_back_what_it_saved_with_its_class_and_attributes():
+    class Marked(torch.Tensor):
+        pass
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, *factors):
+            ctx.save_for_backward(weight, *factors)
+            return weight * factors[0]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            saved_weight, plain, marked = ctx.saved_tensors
+            seen.extend([saved_weight is weight, plain.scale, type(marked)])
+            return gradient * plain, None, None
+
+    weight, seen = torch.nn.Parameter(leaf()), []
+    with arena(limit=LIMIT, spill=True) as block:
+        plain = mebibytes(1) * 5
+        loss = Product.apply(weight, plain, torch.ones(1024).as_subclass(Marked)).sum()
+        plain.scale = 7
+        del plain
+        push_everything_out()
+        loss.backward()
+    assert seen == [True, 7, Marked] and weight.grad.eq(5).all() and moved(block) == MIB
+
+
+def test_backward_works_on_another_thread_and_after_the_block(tmp_path):
+    model, x = chain()
+    expected = train(model, x)
+    with arena(limit=LIMIT, spill=tmp_path):
+        loss = model(x).square().mean()
+        (thread := threading.Thread(target=loss.backward)).start()
+        thread.join()
+        assert same_bits(gradients(model), expected)
+        later = keep(model(x).square().mean())
+    assert open_files(tmp_path)
+    later.backward()
+    assert same_bits(gradients(model), expected) and not open_files(tmp_path)
+
+
+@isolated
+def test_threads_run_backward_through_one_graph_while_its_arena_makes_room():
+    model, x = chain()
+    expected, weights, found = train(model, x), list(model.parameters()), []
+
+    def backward():
+        found.extend(torch.autograd.grad(loss, weights, retain_graph=True) for _ in range(4))
+
+    with arena(limit=LIMIT, spill=True):
+        loss = model(x).square().mean()
+        threads = [threading.Thread(target=backward) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        while any(thread.is_alive() for thread in threads):
+            try:
+                push_everything_out()
+            except torch.OutOfMemoryError:
+                time.sleep(0.001)
+    assert len(found) == 8 and all(same_bits(it, expected) for it in found)
+
+
+@isolated
+def test_a_forked_child_and_its_parent_each_finish_the_step(tmp_path):
+    torch.set_num_threads(1)
+    model, x = chain()
+    expected, (wait, go) = train(model, x), os.pipe()
+
+    def finish(loss):
+        loss.backward()
+        is_right = same_bits(gradients(model), expected)
+        train(model, -x)  # other values, for the space in the file
+        return is_right and same_bits(train(model, x), expected)
+
+    for child_is_first in True, False:
+        with arena(limit=LIMIT, spill=tmp_path):
+            loss = model(x).square().mean()
+            if (child := os.fork()) == 0:
+                try:
+                    os._exit(0 if os.read(wait, 1) and finish(loss) else 2)
+                finally:
+                    os._exit(1)
+            assert child_is_first or finish(loss)
+            os.write(go, b".")
+            assert os.waitpid(child, 0)[1] == 0
+            assert not child_is_first or finish(loss)
+        assert not open_files(tmp_path)
+
+
+@isolated
+def test_a_full_disk_names_the_folder_and_loses_no_tensor(tmp_path):
+    model, x = chain()
+    expected, (_, most) = train(model, x), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for _ in range(2):
+        with arena(limit=LIMIT, spill=tmp_path):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2 * MIB + 4096, most))
+            y, done = x, 0
+            with pytest.raises(torch.OutOfMemoryError, match=f"{tmp_path} failed: File too large"):
+                for layer in model:
+                    y, done = layer(y), done + 1
+            resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+            model[done:](y).square().mean().backward()
+        assert same_bits(gradients(model), expected)
+        assert not open_files(tmp_path) and not list(tmp_path.iterdir())
+
+
+@isolated
+def test_a_file_that_cannot_be_read_raises_and_gives_no_value(tmp_path):
+    x = leaf()
+    with arena(limit=LIMIT, spill=tmp_path):
+        loss = x.exp().sum()
+        push_everything_out()
+        links = [Path("/proc/self/fd", it) for it in os.listdir("/proc/self/fd")]
+        os.truncate(next(it for it in links if it.resolve().parent == tmp_path), 0)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=f"reading from a file in {tmp_path} failed"):
+                loss.backward(retain_graph=True)
+    assert x.grad is None
+
+
+@isolated
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_step_that_is_cut_short_leaves_no_file_and_no_wrong_value(tmp_path, error):
+    def fail(*_):
+        signal.raise_signal(signal.SIGINT) if error is KeyboardInterrupt else 1 / 0
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, x = chain()
+    expected = train(model, x)
+    for register in model[10].register_forward_hook, model[6].register_full_backward_hook:
+        for _ in range(2):
+            with pytest.raises(error), register(fail), arena(limit=LIMIT, spill=tmp_path) as block:
+                train(model, x)
+            gc.collect()
+            assert moved(block) and not open_files(tmp_path) and not list(tmp_path.iterdir())
+        model.zero_grad()
+        with arena(limit=LIMIT, spill=tmp_path):
+            assert same_bits(train(model, x), expected)
+
+
+def test_freeing_a_graph_closes_its_file(tmp_path):
+    (model, x), losses = chain(), []
+    with arena(limit=LIMIT, spill=tmp_path, free_graphs=True) as block:
+        losses.append(model(x).sum())
+        assert open_files(tmp_path)
+    assert not open_files(tmp_path) and block.stats.live_bytes < 1024
+    with pytest.raises(ReleasedError):
+        losses[0].backward()
+
+
+def test_a_census_and_release_all_bring_nothing_back():
+    model, x = chain()
+    expected = train(model, x)
+    with arena(limit=LIMIT, spill=True, release="all") as block:
+        loss = keep(model(x).square().mean())
+        push_everything_out()
+        before = moved(block)
+        block._census(None)
+    assert moved(block) == before and block.stats.live_bytes < 1024
+    loss.backward()
+    assert same_bits(gradients(model), expected)
+
+
+def test_spill_serves_inner_arenas_and_a_tighter_limit_outside():
+    model, x = chain()
+    expected = train(model, x)
+    with arena(limit=LIMIT) as outer, arena(limit="1GiB", spill=True) as block, arena():
+        assert same_bits(train(model, x), expected)
+    assert moved(block) and outer.stats.peak_bytes <= LIMIT
+
+
+def test_an_enclosing_arena_spills_what_an_inner_one_left():
+    model, x = chain()
+    expected = train(model, x)
+    with arena(limit=LIMIT, spill=True):
+        with arena(limit=LIMIT, spill=True) as inner:
+            loss = inner.escape(model(x).square().mean())
+        push_everything_out()
+        loss.backward()
+    assert same_bits(gradients(model), expected)
+
+
+def test_a_dry_run_says_that_it_would_have_spilled():
+    with pytest.warns(ArenaWarning, match="would have had to spill"):
+        with arena(limit=LIMIT, spill=True, dry_run=True) as block:
+            train(*chain())
+    assert moved(block) == 0
+
+
+def test_bad_arguments_are_named(tmp_path):
+    for spill in True, tmp_path:
+        with pytest.raises(ValueError, match="spill needs a limit"):
+            arena(spill=spill)
+    with pytest.raises(TypeError, match="spill must be True, False or a folder, not int"):
+        arena(limit=LIMIT, spill=1)
+    with pytest.raises(FileNotFoundError, match="missing"):
+        arena(limit=LIMIT, spill=tmp_path / "missing")
+    with pytest.raises(NotADirectoryError, match="is not a folder"):
+        arena(limit=LIMIT, spill=__file__)
+    with pytest.raises(OSError, match="spill=''"):
+        arena(limit=LIMIT, spill="")
+    arena(spill=False)
