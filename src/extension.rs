@@ -7,6 +7,7 @@ mod budget;
 mod leaks;
 mod os;
 mod pool;
+mod profile;
 #[cfg(not(test))]
 mod python;
 mod scope;

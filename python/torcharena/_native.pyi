@@ -171,6 +171,27 @@ class _Callbacks(Protocol):
     def frame_callback(self) -> object: ...
 
 @type_check_only
+class _PeakRow(TypedDict):
+    device: str
+    bytes: int
+    count: int
+    born: tuple[str, int, str] | None
+    module: str | None
+    role: Literal["parameter", "optimizer", "gradient", "activation", "other"]
+
+@type_check_only
+class _Timeline(TypedDict):
+    device: str
+    seconds: list[float]
+    tracks: list[tuple[tuple[str, int, str] | None, list[int]]]
+
+@type_check_only
+class _Profile(TypedDict):
+    peak: list[_PeakRow]
+    before: list[_PeakRow]
+    timelines: list[_Timeline]
+
+@type_check_only
 class _Host(Protocol):
     enabled: bool
     tensor: type
@@ -228,6 +249,7 @@ class Arena:
         release: Literal["locals", "all", "none"] = "locals",
         free_graphs: bool = False,
         dry_run: bool = False,
+        profile: bool = False,
     ) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(
@@ -245,6 +267,7 @@ class Arena:
     def _stats(self, device: object = None) -> _ArenaStats: ...
     def _devices(self) -> list[str]: ...
     def _census(self, globals: dict[str, Any] | None) -> list[Finding]: ...
+    def _profile(self) -> _Profile | None: ...
     def _history(self) -> History: ...
 
 @disjoint_base

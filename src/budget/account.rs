@@ -20,6 +20,8 @@ pub(crate) struct Account {
     /// The one in a [`Budget`] closes the account as it goes.
     is_opener: bool,
     pub(super) observers: Observers,
+    /// No observer needs to hear of a smaller block.
+    pub(super) smallest_observed: usize,
 }
 
 impl Account {
@@ -114,6 +116,7 @@ impl Budget {
         let mut budget = Self::under(parent.id, limits, pass);
         budget.0.is_limited |= parent.is_limited;
         budget.0.observers = parent.observers.clone();
+        budget.0.smallest_observed = parent.smallest_observed;
         budget
     }
 
@@ -125,13 +128,14 @@ impl Budget {
             is_limited: !limits.is_empty(),
             is_opener: true,
             observers: Observers::default(),
+            smallest_observed: usize::MAX,
         })
     }
 
     /// Call it before the account is cloned, charged, or has another opened inside it.
     #[cfg(extension)]
-    #[allow(dead_code)]
     pub(crate) fn observe(&mut self, observer: Arc<dyn Observer>) {
+        self.0.smallest_observed = self.0.smallest_observed.min(observer.smallest_block());
         self.0.observers.push(observer);
     }
 

@@ -104,7 +104,7 @@ impl Charge {
     /// For CPU memory that is already in hand. It is one step too, as a [`Reservation`] is.
     #[inline(always)]
     pub(crate) fn new(payer: Payer<'_>, bytes: usize) -> Result<Self, Refusal> {
-        let Some(account) = payer.sole_account().map(|account| account.id()) else {
+        let Some(account) = payer.sole_account(bytes).map(|account| account.id()) else {
             return Self::with_others(payer, bytes);
         };
         let mut forest = account.lock_forest();
@@ -187,7 +187,6 @@ impl Charge {
     }
 
     /// What this observer noted of the block, unless the bytes have left its account.
-    #[allow(dead_code)]
     pub(crate) fn note_of(&self, observer: &dyn Observer) -> Option<u64> {
         let notes = &self.remaining_others()?.notes;
         notes.iter().find(|it| std::ptr::addr_eq(&*it.0, observer)).map(|it| it.1)

@@ -35,6 +35,13 @@ impl Limits {
         cuda.named.iter().rfind(|it| it.0 == device).map(|it| it.1).or(cuda.each)
     }
 
+    /// The tightest of them, whatever its device.
+    #[cfg(extension)]
+    pub(crate) fn least(&self) -> usize {
+        let cuda = self.cuda.iter().flat_map(|it| it.named.iter().map(|it| it.1).chain(it.each));
+        cuda.chain(self.cpu).min().unwrap_or(usize::MAX)
+    }
+
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.cpu.is_none() && !self.covers_cuda()

@@ -11,6 +11,12 @@ use super::refusal::OverLimit;
 ///
 /// Any thread may call it, without the GIL and under libtorch's locks, but under none of ours.
 pub(crate) trait Observer: Any + Send + Sync {
+    /// It may not be told of smaller blocks, which then cost no more than without it.
+    #[cfg(extension)]
+    fn smallest_block(&self) -> usize {
+        0
+    }
+
     /// Runs on the thread that allocates. Returns a note, which stays with the block, or `None` to
     /// hear no more of it.
     fn charged(&self, device: Device, bytes: usize) -> Option<u64>;
@@ -36,11 +42,6 @@ pub(crate) trait Observer: Any + Send + Sync {
 pub(super) struct Observers(Option<Arc<(Arc<dyn Observer>, Observers)>>);
 
 impl Observers {
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_none()
-    }
-
     #[cfg(extension)]
     pub(super) fn push(&mut self, observer: Arc<dyn Observer>) {
         *self = Self(Some(Arc::new((observer, self.clone()))));

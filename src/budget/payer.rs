@@ -98,8 +98,8 @@ impl<'a> Payer<'a> {
 
     /// The one account that pays, if nothing else needs to know.
     #[inline(always)]
-    pub(super) fn sole_account(self) -> Option<&'a Account> {
-        self.account.filter(|account| self.shared.is_none() && account.observers.is_empty())
+    pub(super) fn sole_account(self, bytes: usize) -> Option<&'a Account> {
+        self.account.filter(|account| self.shared.is_none() && bytes < account.smallest_observed)
     }
 
     #[inline]

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use super::{allocator, cuda, graph, loan, object, observer, operands, spill, tensor};
+use super::{
+    allocator, autograd_state, cuda, graph, loan, object, observer, operands, spill, tensor,
+};
 use crate::os::library::Library;
 
 /// Fails unless the adapter was compiled for `torch`, a major and a minor version. A neighbouring
@@ -22,6 +24,7 @@ pub(crate) fn load(path: &Path, torch: [u32; 2]) -> Result<(), String> {
     }
     [
         allocator::bind,
+        autograd_state::bind,
         cuda::bind,
         loan::bind,
         graph::bind,

@@ -57,6 +57,8 @@ pub(crate) use assert_layout;
 #[cfg(extension)]
 pub(crate) mod adapter;
 pub(crate) mod allocator;
+#[cfg(extension)]
+pub(crate) mod autograd_state;
 pub(crate) mod cuda;
 #[cfg(extension)]
 pub(crate) mod graph;

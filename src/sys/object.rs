@@ -27,6 +27,23 @@ pub(crate) unsafe fn native_of<'a>(object: *mut PyObject) -> Native<'a> {
     unsafe { Native::new(object.add(1).cast()) }
 }
 
+/// A tensor object that is being born or is dying, so its reference count must not change.
+/// `None` until it has a native tensor.
+///
+/// # Safety
+/// The memory at `address` must be a `torch.Tensor`'s for `'a`.
+pub(crate) unsafe fn unfinished_tensor<'a, 'py>(
+    py: Python<'py>,
+    address: usize,
+) -> Option<(Borrowed<'a, 'py, PyAny>, Native<'a>)> {
+    let object = address as *mut PyObject;
+    // SAFETY: promised by the caller. An `at::Tensor` is one pointer, which starts as zero.
+    unsafe {
+        (*object.add(1).cast::<usize>() != 0)
+            .then(|| (Borrowed::from_ptr(py, object), native_of(object)))
+    }
+}
+
 /// Moves the native tensor from `object` to `successor`, and leaves one that calls `raise` when used.
 /// `is_forced` says that references to `object` may exist which the caller has not counted.
 ///

@@ -11,12 +11,13 @@ from support import ROOT
 
 # What each top-level folder of the crate may use.
 MAY_USE = {
-    "python": {"sys", "spill", "scope", "leaks", "pool", "budget", "os"},
+    "python": {"sys", "spill", "scope", "leaks", "profile", "pool", "budget", "os"},
     "handles": {"sys", "scope", "pool", "budget"},
     "sys": {"spill", "pool", "budget", "os"},
     "scope": {"budget"},
     "spill": {"budget", "os"},
     "leaks": {"budget"},
+    "profile": set(),
     "pool": {"budget", "os"},
     "budget": set(),
     "os": set(),

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from .._loader.extension import native
+from .._report.report import Report
 from . import cuda_graphs, devices
+from .profile import report_on
 
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -132,9 +134,14 @@ class arena(Block):
             what was stored elsewhere, apart from training state. `"none"` releases nothing.
         free_graphs: Also frees the autograd graph behind each tensor that escapes by itself.
         dry_run: Releases nothing, and warns where a real run would have raised.
+        profile: Notes the line, module and role of all memory, for `report()`.
     """
 
     __slots__ = ()
+
+    def report(self) -> Report:
+        """What the peak was made of, during the block or after it. Needs `profile=True`."""
+        return report_on(self)
 
 
 native.construct_natively(arena)

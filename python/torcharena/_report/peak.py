@@ -28,40 +28,41 @@ class PeakRow:
 
 
 @dataclass(frozen=True)
-class Track:
-    """The bytes from one line, in each interval of a timeline."""
-
-    born: Line | None
-    least: tuple[int, ...]
-    most: tuple[int, ...]
-    # At the moment of the interval when the device's total was highest, so tracks can be stacked.
-    at_top: tuple[int, ...]
-    live_bytes: int
-    live_count: int
-
-
-@dataclass(frozen=True)
 class Timeline:
-    """One device. All intervals but the last have the same number of allocations and frees."""
+    """One device's bytes by line, at the highest moment of each interval of time."""
 
     device: str
-    # When each interval ended.
+    # When each interval ended. The first began at zero.
     seconds: tuple[float, ...]
-    tracks: tuple[Track, ...]
+    tracks: dict[Line | None, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Profile:
-    """It is empty unless the arena has `profile=True`, or is that of `torcharena run`."""
-
-    peak: tuple[PeakRow, ...] = ()
+    peak: tuple[PeakRow, ...]
     # What was alive as the block began. It is no part of the peak.
-    before: tuple[PeakRow, ...] = ()
-    timelines: tuple[Timeline, ...] = ()
+    before: tuple[PeakRow, ...]
+    timelines: tuple[Timeline, ...]
 
     @classmethod
-    def of(cls, block: native.Arena) -> Self:
-        return cls()
+    def of(cls, block: native.Arena) -> Self | None:
+        def line(born: tuple[str, int, str] | None) -> Line | None:
+            return born and Line(*born)
+
+        def rows(found: Iterable[Any]) -> tuple[PeakRow, ...]:
+            return tuple(PeakRow(**row | {"born": line(row["born"])}) for row in found)
+
+        if (found := block._profile()) is None:
+            return None
+        timelines = tuple(
+            Timeline(
+                it["device"],
+                tuple(it["seconds"]),
+                {line(born): tuple(sizes) for born, sizes in it["tracks"]},
+            )
+            for it in found["timelines"]
+        )
+        return cls(rows(found["peak"]), rows(found["before"]), timelines)
 
     @property
     def devices(self) -> list[str]:
@@ -70,9 +71,10 @@ class Profile:
         return sorted(names, key=lambda name: (name == "cpu", len(name), name))
 
     def text_lines(self) -> Iterator[str]:
-        for device in self.devices:
+        for number, device in enumerate(self.devices):
             peak, before = on(device, self.peak), on(device, self.before)
-            yield ""
+            if number:
+                yield ""
             if peak:
                 yield f"Peak on {device}: {native.format_size(total(peak))} ({_roles(peak)})"
                 yield from _largest_lines(peak)

@@ -14,7 +14,7 @@ use crate::budget::Device;
 use crate::os::thread_exit::ParkOnExit;
 use crate::python::block::{Block, members};
 use crate::python::census::history::{self, History};
-use crate::python::census::{self, Subject, watch};
+use crate::python::census::{self, Subject, peak, watch};
 use crate::python::cpython;
 use crate::python::host::{Finding, callbacks};
 use crate::python::owned::threads;
@@ -43,7 +43,8 @@ impl ArenaObject {
         Self(Block::new())
     }
 
-    #[pyo3(signature = (name=None, *, limit=None, spill=None, release=Given(None), free_graphs=Given(None), dry_run=Given(None)))]
+    #[pyo3(signature = (name=None, *, limit=None, spill=None, release=Given(None), free_graphs=Given(None), dry_run=Given(None), profile=Given(None)))]
+    #[allow(clippy::too_many_arguments)]
     fn __init__(
         &self,
         py: Python<'_>,
@@ -53,6 +54,7 @@ impl ArenaObject {
         release: Given,
         free_graphs: Given,
         dry_run: Given,
+        profile: Given,
     ) -> PyResult<()> {
         let options = Options {
             name: name.map(arguments::name).transpose()?.map(Rc::from),
@@ -61,6 +63,7 @@ impl ArenaObject {
             policy: arguments::policy(release)?,
             free_graphs: arguments::flag("free_graphs", free_graphs)?,
             dry_run: arguments::flag("dry_run", dry_run)?,
+            profile: arguments::flag("profile", profile)?,
             ..Options::default()
         };
         if let Some(name) =
@@ -157,6 +160,12 @@ impl ArenaObject {
         let _parking = ParkOnExit::new();
         let Some(arena) = &self.0.arena(py) else { return Ok(Vec::new()) };
         census::take(py, &Subject::Arena { arena, globals })
+    }
+
+    /// `None` without `profile=True`.
+    fn _profile(&self, py: Python<'_>) -> PyResult<Option<peak::Profile>> {
+        let _call = threads::begin_call(py)?;
+        Ok(self.0.arena(py).and_then(|arena| peak::take(py, &arena)))
     }
 
     fn _history(&self, py: Python<'_>) -> History {

@@ -16,7 +16,7 @@ use crate::python::host::{self, Cause, host};
 use crate::python::owned::{self, Handle, OwnedByHandles};
 use crate::python::reach::{Graphs, Reach, operands_of_other_threads, search_all, training};
 use crate::python::release::{self, Failures, Reason};
-use crate::python::tracking::{Arena, BIRTHS, Policy, Record};
+use crate::python::tracking::{Arena, BIRTHS, Policy, Record, refusal};
 use crate::sys::tensor::Facts;
 
 struct Exit<'a, 'py> {
@@ -39,8 +39,11 @@ pub(super) fn release_members<'py>(
         if error.is_instance_of::<PyKeyboardInterrupt>() {
             return exit.failures;
         }
-        if !arena.options.dry_run && is_out_of_memory(error) {
-            clear_finished_frames(error);
+        if is_out_of_memory(error) {
+            drop(refusal::add_note(arena, error));
+            if !arena.options.dry_run {
+                clear_finished_frames(error);
+            }
         }
     }
     if !arena.members.is_empty() {

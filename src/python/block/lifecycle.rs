@@ -12,7 +12,9 @@ use crate::python::cpython::{self, AnyThreadWithGil, Gil, ThisThread};
 use crate::python::host::{ArenaError, callbacks, host};
 use crate::python::owned::threads;
 use crate::python::tracking::budgets::{self, Cover};
-use crate::python::tracking::{Arena, Attachment, Options, Purpose, Spill, current, hooks};
+use crate::python::tracking::{
+    Arena, Attachment, Options, Purpose, Spill, current, hooks, profile_hooks,
+};
 
 pub(crate) struct Block(Gil<Stage>);
 
@@ -81,6 +83,9 @@ impl Block {
         screen.map_or(Ok(()), |screen| screen.end(py))?;
         if arena.options.purpose == Purpose::Unscoped || arena.is_inherited() {
             return Ok(None);
+        }
+        if arena.options.has_profile() {
+            profile_hooks::bring_up_to_date(py, &arena);
         }
         let mut failures = exit::release_members(py, &arena, &statement, error);
         let checked = match (arena.options.purpose, error) {
@@ -159,6 +164,9 @@ impl Entered {
         if options.spill.is_some() {
             Spill::install(py)?;
         }
+        if options.needs_attribution() {
+            profile_hooks::install(py)?;
+        }
         threads::register(py)?;
         let context = ThisThread::context(py)?.unbind();
         unenforced::warn_if_uncountable(py, &options.limit, &statement.line)?;
@@ -185,6 +193,9 @@ fn is_inside_compile(py: Python<'_>) -> PyResult<bool> {
 fn finish(py: Python<'_>, arena: &Rc<Arena>) {
     members::escape_all(py, arena);
     arena.finish();
+    if let Some(profile) = arena.attribution.as_ref().filter(|_| arena.options.has_profile()) {
+        profile.close(py);
+    }
 }
 
 /// `unscoped()` for the library's own work.

@@ -11,13 +11,14 @@ use crate::python::owned::{self, Handle, as_handles};
 use crate::python::reach::backward::grad_of;
 use crate::python::reach::{Reach, search};
 use crate::python::release;
-use crate::python::tracking::{Arena, BIRTHS, hooks};
+use crate::python::tracking::{Arena, BIRTHS, hooks, profile_hooks};
 
 pub(crate) fn keep(obj: &Bound<'_, PyAny>) {
     if !hooks::are_installed() {
         return;
     }
     let found = search(obj, Reach::Generous);
+    profile_hooks::before_keeping(obj.py(), &found.tensors);
     found.objects().for_each(|object| BIRTHS.write(obj.py()).keep(address(object)));
     for (tensor, facts) in found.tensors.iter().filter_map(|it| Some((it, host::facts(it)?))) {
         facts.with_charge(Charge::leave_account);

@@ -4,6 +4,7 @@
 
 pub(crate) mod history;
 mod paths;
+pub(crate) mod peak;
 mod survey;
 mod walk;
 pub(crate) mod watch;

@@ -141,6 +141,20 @@ impl<'call> Frame<'call> {
         CallId { frame: self.0.as_ptr() as usize, code: unsafe { ta_frame_code(self.0) } as usize }
     }
 
+    /// It needs no GIL.
+    #[inline]
+    pub(crate) fn code_address(self) -> usize {
+        self.call().code
+    }
+
+    /// For a method, the address of `self` or of its cell. It needs no GIL.
+    ///
+    /// # Safety
+    /// The frame's code must have a variable.
+    pub(crate) unsafe fn first_variable_address(self) -> usize {
+        self.slot(0).0 as usize
+    }
+
     /// The running instruction, in code units.
     #[inline]
     pub(crate) fn position(self) -> usize {

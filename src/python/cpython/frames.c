@@ -126,6 +126,32 @@ void ta_code_layout(PyCodeObject* code, Layout* layout) {
                      (int)Py_SIZE(code),    code->co_linetable};
 }
 
+// These mirror their namesakes in detached.rs.
+typedef struct {
+  const void* start;
+  size_t bytes, width;
+} Text;
+
+typedef struct {
+  Text file, function, line_table;
+  int first_line;
+} Identity;
+
+_Static_assert(sizeof(Text) == 24 && sizeof(Identity) == 80, "detached.rs asserts the same");
+_Static_assert(offsetof(Identity, line_table) == 48 && offsetof(Identity, first_line) == 72, "too");
+
+static Text text_of(PyObject* string) {
+  size_t width = PyUnicode_KIND(string);
+  return (Text){PyUnicode_DATA(string), PyUnicode_GET_LENGTH(string) * width, width};
+}
+
+// Reads only what never changes, so it needs no GIL.
+void ta_code_identity(PyCodeObject* code, Identity* identity) {
+  Text table = {PyBytes_AS_STRING(code->co_linetable), PyBytes_GET_SIZE(code->co_linetable), 1};
+  *identity =
+      (Identity){text_of(code->co_filename), text_of(code->co_name), table, code->co_firstlineno};
+}
+
 _Static_assert(CO_FAST_CELL == 0x40 && CO_FAST_FREE == 0x80, "code.rs reads these kinds");
 
 #if PY_VERSION_HEX < 0x030C0000

@@ -7,6 +7,7 @@ mod bytecode;
 mod calls;
 mod code;
 mod context;
+mod detached;
 mod frame;
 mod gil;
 mod line_table;
@@ -22,6 +23,7 @@ pub(crate) use calls::{
 };
 pub(crate) use code::{Code, CodeFolders, Origin, Role, first_line, prepare};
 pub(crate) use context::ContextVariable;
+pub(crate) use detached::user_place;
 pub(crate) use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
 pub(crate) use gil::{
     AnyThreadWithGil, CollectorPaused, Gil, collector_is_enabled, from_hook, if_gil_is_held,

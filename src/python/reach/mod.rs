@@ -9,7 +9,7 @@ pub(crate) mod training;
 mod variables;
 
 pub(crate) use saved::{GraphNode, Graphs};
-pub(crate) use search::{Found, Reach, search, search_all};
+pub(crate) use search::{Found, Reach, attribute_dict, search, search_all};
 pub(crate) use variables::{
     Variable, globals_of_users_modules, named, operands_of_other_threads, variables,
 };

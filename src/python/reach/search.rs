@@ -99,7 +99,7 @@ fn children_of<'py>(module: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
     Some(scripted.flatten().map_or(children, Bound::into_any))
 }
 
-pub(super) fn attribute_dict<'py>(
+pub(crate) fn attribute_dict<'py>(
     object: &Bound<'py, PyAny>,
     name: &str,
 ) -> Option<Bound<'py, PyDict>> {

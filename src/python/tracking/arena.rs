@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use super::generation::Generation;
 use super::membership::Members;
 use super::options::{Options, Policy, Purpose};
+use super::profile::Attribution;
 use super::recorder::{Recorder, Row};
 use super::site::Site;
 use super::spill::Spilling;
@@ -40,6 +41,7 @@ pub(crate) struct Arena {
     pub(super) pass: u64,
     pub(super) attachment: Attachment,
     pub(crate) recorder: Option<Rc<Recorder>>,
+    pub(crate) attribution: Option<Attribution>,
     /// The sequence number of the first autograd node that the block can have made.
     pub(crate) first_node: u64,
     pub(crate) members: Members,
@@ -73,9 +75,12 @@ impl Arena {
         );
         let spill = options.spill.as_ref().filter(|_| !options.dry_run);
         let spilling = spill.map(|it| it.start(&mut budget, &options.limit.by_device, &site));
-        let inherited_recorder = || parent.as_ref()?.recorder.clone();
+        let attribution = (options.needs_attribution())
+            .then(|| Attribution::open(py, &options, &site.line, &mut budget));
+        let outer_recorder = parent.as_ref().and_then(|parent| parent.recorder.clone());
         Self {
-            recorder: Recorder::for_arena(&options, budget.account()).or_else(inherited_recorder),
+            recorder: Recorder::for_arena(&options, budget.account(), outer_recorder),
+            attribution,
             attachment,
             first_node: if options.free_graphs || options.policy == Policy::All {
                 graph::next_sequence()

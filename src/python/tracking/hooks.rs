@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 
 use super::births::{BIRTHS, record_birth};
+use super::profile::roles;
 use super::{backward, current, loans, recorder, refusal, resize};
 use crate::budget::{AccountId, Device, Payer, Refusal};
 use crate::python::cpython::{self, OnAllocation, OnDeath, address};
@@ -41,6 +42,9 @@ pub(crate) struct Hooks;
 impl OnAllocation for Hooks {
     #[inline]
     fn allocated(tensor: &Bound<'_, PyAny>) {
+        if roles::are_wanted() {
+            roles::tensor_is_born(tensor);
+        }
         // SAFETY: `dying` removes the record.
         if unsafe { record_birth(tensor.py(), address(tensor), false) } {
             recorder::request_census();
@@ -52,6 +56,10 @@ impl OnDeath for Hooks {
     #[inline]
     fn dying(py: Python<'_>, address: usize) {
         BIRTHS.write(py).remove(address);
+        if roles::are_wanted() {
+            // SAFETY: the hook runs before the object is emptied.
+            unsafe { roles::tensor_is_dying(py, address) };
+        }
     }
 }
 

@@ -12,6 +12,8 @@ pub(crate) mod hooks;
 pub(crate) mod loans;
 mod membership;
 mod options;
+mod profile;
+pub(crate) mod profile_hooks;
 pub(crate) mod recorder;
 pub(crate) mod refusal;
 mod resize;

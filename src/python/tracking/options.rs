@@ -52,6 +52,7 @@ pub(crate) struct Options {
     pub(crate) policy: Policy,
     pub(crate) free_graphs: bool,
     pub(crate) dry_run: bool,
+    pub(crate) profile: bool,
     pub(crate) purpose: Purpose,
     /// Record the whole call stack of each birth.
     pub(crate) stacks: bool,
@@ -60,6 +61,17 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    #[inline]
+    pub(crate) fn has_profile(&self) -> bool {
+        self.profile || self.purpose == Purpose::WholeProgram
+    }
+
+    /// Whether blocks must know their lines, for a profile or for a refusal's message.
+    #[inline]
+    pub(crate) fn needs_attribution(&self) -> bool {
+        self.has_profile() || !self.limit.by_device.is_empty()
+    }
+
     /// Whether the end of the block must know what `keep` and `escape` took out of it.
     pub(super) fn needs_handed_on(&self) -> bool {
         self.policy == Policy::All || self.purpose == Purpose::LeakCheck

@@ -27,6 +27,8 @@ pub(crate) struct Row {
 
 pub(crate) struct Recorder {
     account: Account,
+    /// That of the report around this one, which hears of everything too.
+    outer: Option<Rc<Recorder>>,
     pub(super) stacks: bool,
     timeline: RefCell<Timeline>,
     rows: RefCell<FxHashMap<Line, Row>>,
@@ -35,17 +37,23 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// `None` for an arena that makes no report.
+    /// An arena that makes no report shares `outer`.
     #[inline]
-    pub(super) fn for_arena(options: &Options, account: &Account) -> Option<Rc<Self>> {
+    pub(super) fn for_arena(
+        options: &Options,
+        account: &Account,
+        outer: Option<Rc<Self>>,
+    ) -> Option<Rc<Self>> {
         let first_census = match options.purpose {
             Purpose::WholeProgram => 0,
             Purpose::LeakCheck => usize::MAX,
-            Purpose::Ordinary | Purpose::Unscoped => return None,
+            Purpose::Ordinary if options.profile => usize::MAX,
+            Purpose::Ordinary | Purpose::Unscoped => return outer,
         };
         Some(Rc::new(Self {
             account: account.clone(),
-            stacks: options.stacks,
+            stacks: options.stacks || outer.as_ref().is_some_and(|it| it.stacks),
+            outer,
             timeline: RefCell::new(Timeline::start()),
             rows: RefCell::default(),
             next_census: Cell::new((first_census, first_census)),
@@ -55,6 +63,14 @@ impl Recorder {
     /// Adds a point to the timeline, and says whether a census is due.
     #[cold]
     pub(super) fn sample(&self, tensors: usize) -> bool {
+        self.and_outer().filter(|recorder| recorder.sample_one(tensors)).count() > 0
+    }
+
+    fn and_outer(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |recorder| recorder.outer.as_deref())
+    }
+
+    fn sample_one(&self, tensors: usize) -> bool {
         let bytes = self.account.live();
         self.timeline.borrow_mut().record(bytes);
         // Geometric steps: a run that grows for ever takes only a logarithm of censuses.
@@ -68,6 +84,10 @@ impl Recorder {
 
     /// Takes the figures of one pass.
     pub(super) fn add(&self, pass: Row) {
+        self.and_outer().for_each(|recorder| recorder.add_one(pass.clone()));
+    }
+
+    fn add_one(&self, pass: Row) {
         let mut rows = self.rows.borrow_mut();
         let Some(row) = rows.get_mut(&pass.line) else {
             return drop(rows.insert(pass.line.clone(), pass));

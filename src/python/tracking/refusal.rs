@@ -1,14 +1,29 @@
-//! The message for an allocation that a limit refuses.
+//! The message for an allocation that a limit refuses, and the note on torch's own such errors.
 
+use std::any::Any;
 use std::cmp::Reverse;
+use std::rc::Rc;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::arena::Arena;
 use super::births::BIRTHS;
 use super::current;
-use crate::budget::{AccountId, Bytes, Device, Refusal};
-use crate::python::host;
+use super::profile::{Contents, Ledger, Visited, ledger_at_refusal, steady_facts};
+use crate::budget::{AccountId, Bytes, Charge, Device, Payer, Refusal};
+use crate::profile::{Role, Sum};
+use crate::python::cpython::CollectorPaused;
+use crate::python::host::{self, host};
+use crate::python::reach::backward::grad_of;
+use crate::python::reach::{attribute_dict, training};
+use crate::sys::tensor::Facts;
+
+const LINES_SHOWN: usize = 5;
+const INTRODUCTION: &str = "The largest live lines";
+
+/// By what follows "from" in the message.
+type Lines = FxHashMap<String, Sum>;
 
 /// The first line of the message. It needs no GIL.
 pub(crate) fn heading(refusal: Refusal) -> String {
@@ -16,36 +31,112 @@ pub(crate) fn heading(refusal: Refusal) -> String {
     refusal.describe(payer.as_deref().unwrap_or("The arena"))
 }
 
-/// The rest of it: the lines whose tensors take the most of the exhausted account.
+/// The rest of it: the lines that took the most of the exhausted account.
 pub(crate) fn largest_lines(py: Python<'_>, account: AccountId, device: Device) -> String {
-    const LINES_SHOWN: usize = 5;
-    let (mut seen, mut by_line) = (FxHashSet::default(), FxHashMap::default());
-    let births = BIRTHS.read(py);
-    let mut records: Vec<_> = births.iter().collect();
-    // Oldest first, so that a storage is put down to its base and not to a view.
-    records.sort_unstable_by_key(|(_, record)| record.serial);
-    for (address, record) in records {
-        let (Some(birth), Some(object)) = (&record.birth, births.object(py, address)) else {
+    let (over, ledger) = ledger_at_refusal(account, device).unzip();
+    let lines = gather(py, account, device, ledger);
+    let rows = table(lines, over.map_or(0, |over| over.live));
+    if rows.is_empty() { rows } else { format!(" {INTRODUCTION}:{rows}") }
+}
+
+/// Adds the same lines to an out-of-memory error that has none, as it leaves an arena.
+#[cold]
+pub(crate) fn add_note(arena: &Rc<Arena>, error: &Bound<'_, PyAny>) -> PyResult<()> {
+    let (py, text) = (error.py(), error.str()?.to_string_lossy().into_owned());
+    let notes = error.getattr_opt("__notes__")?.map(|notes| notes.to_string()).unwrap_or_default();
+    if text.contains(INTRODUCTION) || notes.contains(INTRODUCTION) {
+        return Ok(());
+    }
+    // The device is what ran out, so the outermost arena has the most to say.
+    let Some(arena) = arena.lineage().take_while(|it| !it.is_inherited()).last() else {
+        return Ok(());
+    };
+    let account = arena.account();
+    let observers = Payer::from(&arena.ledger.budget).observers().map(|it| &**it as &dyn Any);
+    let ledger = observers.filter_map(<dyn Any>::downcast_ref::<Ledger>).next();
+    for device in account.devices() {
+        if (device != Device::CPU) != text.contains("CUDA") {
             continue;
-        };
-        let Some(facts) = host::facts(&object).filter(|it| it.device() == Some(device)) else {
-            continue;
-        };
-        let is_charged = facts.with_charge(|charge| charge.is_within(account));
-        if is_charged == Some(true) && seen.insert(facts.storage) {
-            let (bytes, count) = by_line.entry(&birth.line).or_insert((0, 0));
-            (*bytes, *count) = (*bytes + facts.storage_bytes, *count + 1);
+        }
+        let (live, ledger) = (account.live_on(device), ledger.map(|it| it.contents(device)));
+        let rows = table(gather(py, account.id(), device, ledger), live);
+        if !rows.is_empty() {
+            let start = format!("{} holds {} on {device}.", arena.describe(), Bytes(live));
+            error.call_method1("add_note", (format!("{start} {INTRODUCTION}:{rows}"),))?;
         }
     }
-    let mut largest: Vec<_> = by_line.into_iter().collect();
-    largest.sort_unstable_by_key(|&(line, (bytes, _))| (Reverse(bytes), line.id));
-    let mut message = String::new();
-    if !largest.is_empty() {
-        message += " The largest live lines:";
+    Ok(())
+}
+
+/// A ledger has the large blocks. The others are looked for from the tensors that Python has.
+fn gather(py: Python<'_>, account: AccountId, device: Device, ledger: Option<Contents>) -> Lines {
+    let mut lines = Lines::default();
+    let Contents { rows, smallest_block } =
+        ledger.unwrap_or(Contents { rows: Vec::new(), smallest_block: usize::MAX });
+    for (source, sum) in rows {
+        let place = source.place.as_ref().map_or("native code".into(), ToString::to_string);
+        let remark = match source.role {
+            Role::Gradient => " (gradients)",
+            Role::Optimizer => " (optimizer)",
+            _ => "",
+        };
+        *lines.entry(place + remark).or_default() += sum;
     }
-    for (line, (bytes, count)) in largest.into_iter().take(LINES_SHOWN) {
+    if smallest_block > 0 {
+        let mut seen = FxHashSet::default();
+        each_reachable(py, |facts, from| {
+            let bytes = |charge: &Charge| charge.is_within(account).then(|| charge.bytes());
+            let bytes = facts.with_charge(bytes).flatten().filter(|&it| it < smallest_block);
+            if let Some(bytes) = bytes.filter(|_| facts.device() == Some(device))
+                && seen.insert(facts.storage)
+            {
+                *lines.entry(from.to_string()).or_default() += Sum::one(bytes);
+            }
+        });
+    }
+    lines
+}
+
+/// What arenas saw born, then what their graphs saved, then the gradients of modules.
+fn each_reachable(py: Python<'_>, mut visit: impl FnMut(&Facts, &dyn std::fmt::Display)) {
+    let _paused = CollectorPaused::new(py);
+    let births = BIRTHS.read(py);
+    let mut born: Vec<_> = births
+        .iter()
+        .filter_map(|(address, it)| {
+            Some((it.serial, births.object(py, address)?, it.birth.as_ref()?.line.clone()))
+        })
+        .collect();
+    drop(births);
+    // Oldest first, so that a storage is put down to its base and not to a view.
+    born.sort_unstable_by_key(|it| it.0);
+    for (_, tensor, line) in &born {
+        steady_facts(tensor).inspect(|facts| visit(facts, line));
+    }
+    let mut visited = Visited::new();
+    for (_, tensor, line) in born.iter().filter(|it| steady_facts(&it.1).is_some()) {
+        host::native(tensor).inspect(|&it| visited.walk(py, it, |saved| visit(saved, line)));
+    }
+    let modules = training::instances(py, std::slice::from_ref(&host(py).module));
+    let parameters = modules.iter().flatten().filter_map(|it| attribute_dict(it, "_parameters"));
+    for tensor in parameters.flat_map(|dict| dict.values()).chain(born.into_iter().map(|it| it.1)) {
+        let grad = steady_facts(&tensor).and_then(|facts| Some(grad_of(&tensor, &facts)?.facts()));
+        grad.inspect(|grad| visit(grad, &"backward (gradients)"));
+    }
+}
+
+/// The last row makes the others add up to `live`.
+fn table(lines: Lines, live: usize) -> String {
+    let mut largest: Vec<_> = lines.into_iter().collect();
+    largest.sort_unstable_by_key(|(from, sum)| (Reverse(sum.bytes), from.clone()));
+    let (mut text, mut rest) = (String::new(), live);
+    for (from, Sum { bytes, count }) in largest.into_iter().take(LINES_SHOWN) {
         let plural = if count == 1 { "" } else { "s" };
-        message += &format!("\n  {} in {count} tensor{plural} from {line}", Bytes(bytes));
+        text += &format!("\n  {} in {count} tensor{plural} from {from}", Bytes(bytes));
+        rest = rest.saturating_sub(bytes);
     }
-    message
+    if rest > 0 {
+        text += &format!("\n  {} from elsewhere", Bytes(rest));
+    }
+    text
 }

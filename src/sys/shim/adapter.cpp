@@ -3,6 +3,7 @@
 #define TA_API extern "C" __attribute__((visibility("default")))
 
 #include "allocator.cpp"
+#include "autograd_state.cpp"
 #include "cuda.cpp"
 #include "graph.cpp"
 #include "interop.cpp"

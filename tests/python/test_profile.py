@@ -1,0 +1,293 @@
+"""`arena(profile=True)`: the peak by line, module and role, and the lines of a refusal."""
+
+import gc
+import json
+import threading
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from support import MIB, isolated, mebibytes, place, same_bits
+from torcharena import ArenaError, arena, keep, unscoped
+
+
+def sums(rows, key):
+    found = Counter()
+    for row in rows:
+        found[key(row)] += row.bytes
+    return found
+
+
+def roles(rows):
+    return sums(rows, lambda row: row.role)
+
+
+def peak_of(block):
+    rows = block.report().peak
+    assert sum(row.bytes for row in rows) == block.stats.peak_bytes
+    assert [row.bytes for row in rows] == sorted((row.bytes for row in rows), reverse=True)
+    return rows
+
+
+def line_of(row):
+    return row.born and f"{row.born.file.rpartition('/')[2]}:{row.born.number}"
+
+
+class Net(nn.Module):
+    """On 256 rows, each activation is a mebibyte, and each weight four."""
+
+    def __init__(self):
+        super().__init__()
+        layer = lambda: nn.Sequential(nn.Linear(1024, 1024, bias=False), nn.Tanh())  # noqa: E731
+        self.layers = nn.ModuleList([layer(), layer()])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def test_the_peak_has_what_was_alive_then_and_nothing_from_before_or_after():
+    with arena(profile=True) as block:
+        early = torch.ones(MIB)
+        del early
+        first = torch.ones(MIB // 2)
+        second = [torch.ones(MIB // 2) for _ in range(2)]
+        del first, second
+        late = torch.ones(MIB // 4)
+        during = peak_of(block)
+    this = test_the_peak_has_what_was_alive_then_and_nothing_from_before_or_after
+    assert [(line_of(it), it.bytes, it.count, it.device, it.module, it.role) for it in during] == [
+        (place(this, "second = "), 4 * MIB, 2, "cpu", None, "other"),
+        (place(this, "first = "), 2 * MIB, 1, "cpu", None, "other"),
+    ]
+    assert peak_of(block) == during
+
+
+def test_a_training_step_is_told_apart_by_role_and_module_after_all_of_it_has_died():
+    def train():
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for rows in (1, 2048):
+            model(torch.ones(rows, 1024)).sum().backward()
+            optimizer.step()
+
+    with arena(profile=True) as block:
+        train()
+        gc.collect()
+    rows = peak_of(block)
+    by_module = sums(rows, lambda row: (row.module, row.role))
+    for layer in ("layers.0", "layers.1"):
+        assert by_module[f"{layer}.0", "parameter"] == 4 * MIB
+        assert by_module[f"{layer}.0", "optimizer"] == 4 * MIB
+        assert by_module[f"{layer}.0", "gradient"] >= 4 * MIB
+    assert by_module["layers.0.1", "activation"] == by_module[None, "activation"] == 8 * MIB
+    assert roles(rows)["other"] < 100
+    lines = {row.role: line_of(row) for row in reversed(rows)}
+    assert lines["gradient"] == place(train, "backward")
+    assert lines["optimizer"] == place(train, "optimizer.step")
+
+
+@pytest.mark.parametrize("ending", ["dropped", "local", "kept", "retained"])
+def test_what_autograd_saved_is_an_activation_however_its_graph_ends(ending):
+    weight = torch.ones(MIB // 4, requires_grad=True)
+    with arena(profile=True) as block:
+        unsaved = weight * 2
+        saved = (weight * 3).sin()
+        output = saved.exp()
+        ballast = mebibytes(16)
+        del ballast
+        if ending == "dropped":
+            del saved, output
+        elif ending == "kept":
+            keep(output)
+        elif ending == "retained":
+            output.sum().backward(retain_graph=True)
+    # `sin` saves its input and `exp` its output, so nothing saves the tensor between them.
+    found = {role: size // MIB for role, size in roles(peak_of(block)).items()}
+    assert found == {"activation": 2, "other": 18}
+
+
+def test_custom_functions_packed_tensors_and_recomputation_are_activations_too():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x * 2)
+            return x.sum()
+
+    weight, model = torch.ones(MIB // 4, requires_grad=True), Net().requires_grad_(False)
+    with arena(profile=True) as custom:
+        loss = Square.apply(weight)
+    assert roles(peak_of(custom))["activation"] == MIB
+    with arena(profile=True) as packed:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: [x.clone()], lambda it: it[0]):
+            loss = weight.exp().sum()
+        mebibytes(16)
+        loss.backward()
+    assert roles(peak_of(packed))["activation"] == MIB
+    with arena(profile=True) as again:
+        checkpoint(model, weight.view(256, 1024), use_reentrant=False).sum().backward()
+    assert sums(peak_of(again), lambda it: (it.module, it.role))["layers.0.1", "activation"] == MIB
+
+
+def test_a_data_set_and_buffers_do_not_become_activations_by_being_saved():
+    with arena(profile=True) as block:
+        data, model = torch.ones(1024, 256), nn.BatchNorm1d(256)
+        loss = model(data[:2]).sum()
+        loss.backward()
+    assert roles(peak_of(block))["other"] >= MIB + 2 * 1024
+    assert roles(peak_of(block))["parameter"] == 2 * 1024
+
+
+def test_memory_from_before_the_block_is_beside_the_peak_and_in_the_json():
+    def before():
+        with arena(profile=True) as block:
+            mebibytes(1)
+        return json.loads(block.report().to_json()), str(block.report())
+
+    def by_role(document):
+        return sum((Counter({it["role"]: it["bytes"]}) for it in document["before"]), Counter())
+
+    gc.collect()
+    others = by_role(before()[0])
+    model, batch = Net(), torch.ones(256, 1024)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model(batch).sum().backward(), optimizer.step()
+    document, text = before()
+    state = dict.fromkeys(["parameter", "gradient", "optimizer"], 8 * MIB)
+    assert by_role(document) - others == state | {"other": MIB}
+    [row] = document["peak"]
+    assert row.keys() == {"device", "bytes", "count", "born", "module", "role"}
+    assert row["bytes"] == MIB and row["born"]["function"] == "mebibytes"
+    assert "Peak on cpu: 1.0 MiB" in text and "From before the block, on cpu" in text
+
+
+def test_modules_that_come_and_go_never_lend_each_other_their_names():
+    class Inline(nn.Module):
+        def forward(self, x):
+            return nn.ReLU()(x)
+
+    x = mebibytes(1)
+    with arena(profile=True) as block:
+        outputs = []
+        for number in range(20):
+            model = nn.Sequential()
+            model.add_module(f"n{number}", Inline() if number % 2 else nn.Tanh())
+            outputs.append(model(x))
+    assert sums(peak_of(block), lambda row: row.module) == {f"n{n}": MIB for n in range(20)}
+
+
+def test_code_that_comes_and_goes_never_lends_its_lines_and_odd_names_survive():
+    names = [f"<cell {number} é中😀>"[: 9 + number % 4] for number in range(10, 40)]
+    with arena(profile=True) as block:
+        outputs = []
+        for number, name in enumerate(names):
+            exec(compile("\n" * number + "outputs.append(torch.ones(9))", name, "exec"))
+    found = {(row.born.file, row.born.number) for row in peak_of(block)}
+    assert found == {(name, number + 1) for number, name in enumerate(names)}
+
+
+def test_nested_profiles_and_limits_each_have_their_own_peak():
+    with arena(profile=True) as outer:
+        held = mebibytes(1)
+        with arena(limit="1GiB"), arena(profile=True) as inner:
+            mebibytes(2)
+            with unscoped():
+                mebibytes(9)
+        keep(held), mebibytes(2)
+    assert [sum(it.bytes for it in peak_of(block)) for block in (inner, outer)] == [
+        2 * MIB,
+        3 * MIB,
+    ]
+
+
+def test_report_needs_a_profile_and_says_so():
+    with arena(limit="1GiB") as block, pytest.raises(ArenaError, match="profile=True"):
+        block.report()
+    with pytest.raises(ArenaError, match="entered"):
+        arena(profile=True).report()
+    with pytest.raises(TypeError, match="profile must be True or False"):
+        arena(profile="yes")
+
+
+def test_a_profile_changes_no_bit_and_keeps_nothing_alive():
+    def train(block):
+        torch.manual_seed(0)
+        model = nn.TransformerEncoderLayer(16, 2, 32)
+        optimizer = torch.optim.Adam(model.parameters())
+        with block:
+            for _ in range(3):
+                model(torch.randn(4, 2, 16)).square().mean().backward()
+                optimizer.step()
+        return [it.detach() for it in model.parameters()], weakref.ref(model)
+
+    block = arena(profile=True)
+    (plain, _), (profiled, model) = train(unscoped()), train(block)
+    gc.collect()
+    assert same_bits(plain, profiled) and model() is None and block.stats.live_bytes == 0
+    assert {"linear1", "self_attn"} <= {row.module for row in peak_of(block)}
+
+
+@isolated
+def test_profiles_on_many_threads_add_up_while_reports_are_made():
+    def train():
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+        for _ in range(40):
+            with arena(profile=True) as block:
+                blocks.append(block)
+                model(torch.ones(4, 8)).sum().backward()
+            assert roles(peak_of(block))["activation"]
+
+    blocks = []
+    threads = [threading.Thread(target=train) for _ in range(3)]
+    [thread.start() for thread in threads]
+    while any(thread.is_alive() for thread in threads):
+        [block.report() for block in blocks[-1:]]
+    assert len(blocks) == 120
+
+
+def test_a_refusal_lists_gradients_saved_tensors_and_what_unwinding_has_freed():
+    def step():
+        loss = model(torch.ones(256, 1024)).sum()
+        loss.backward()
+
+    model = Net()
+    with pytest.raises(torch.OutOfMemoryError) as caught, arena(limit="9MiB"):
+        step()
+    gradients, forward, *_ = str(caught.value).split("\n  ")[1:]
+    assert gradients.startswith("5.0 MiB in 2 tensors")
+    assert gradients.endswith(f"{place(step, 'backward')} (gradients)")
+    assert forward.startswith("1.0 MiB") and forward.endswith(place(step, "loss = "))
+    assert not hasattr(caught.value, "__notes__")
+
+
+def test_a_refusal_lists_many_small_tensors_too():
+    def fill():
+        return [torch.ones(10) for _ in range(10_000)]
+
+    with pytest.raises(torch.OutOfMemoryError) as caught, arena(limit=40_000):
+        fill()
+    assert "in 1000 tensors from " in str(caught.value) and place(fill, "ones") in str(caught.value)
+
+
+@pytest.mark.parametrize("options", [{}, {"limit": "1TiB"}, {"profile": True}])
+def test_torchs_own_error_gets_the_lines_once_as_a_note(options):
+    def step():
+        model(batch).sum().backward()
+        loss = model(batch).sum()
+        with arena(), unscoped():
+            torch.empty(1 << 50)
+
+    model, batch = Net(), torch.ones(256, 1024)
+    with pytest.raises(RuntimeError, match="allocate") as caught, arena("step", **options):
+        step()
+    [note] = caught.value.__notes__
+    heading, gradients, *saved = note.split("\n  ")
+    assert heading.startswith('The arena "step"') and "holds 10.0 MiB on cpu" in heading
+    assert gradients.startswith("8.0 MiB in 2 tensors") and gradients.endswith("(gradients)")
+    assert sum(float(row.split()[0]) for row in saved if " MiB in " in row) == 2
+    assert any(row.endswith(place(step, "loss = ")) for row in saved)
