@@ -1,11 +1,11 @@
-//! Compiles the frame reader against the Python that the extension is built for.
+//! Compiles the readers of the interpreter's internals for the Python that we are built for.
 
 use std::env;
 use std::process::Command;
 
 fn main() {
-    let source = "../src/python/cpython/frames.c";
-    println!("cargo:rerun-if-changed={source}");
+    let sources = ["../src/python/cpython/at_exit.c", "../src/python/cpython/frames.c"];
+    sources.iter().for_each(|source| println!("cargo:rerun-if-changed={source}"));
     println!("cargo:rerun-if-env-changed=PYO3_PYTHON");
     // Marks the parts of the shared folders that only this package uses.
     println!("cargo:rustc-cfg=extension");
@@ -16,7 +16,7 @@ fn main() {
         .output()
         .unwrap_or_else(|error| panic!("cannot run {python:?} to find Python's headers: {error}"));
     cc::Build::new()
-        .file(source)
+        .files(sources)
         .flags(["-isystem", &String::from_utf8_lossy(&headers.stdout), "-fvisibility=hidden"])
         .define("NDEBUG", None)
         .compile("torcharena_frames");

@@ -24,6 +24,7 @@ __all__ = [
     "OwnershipError",
     "ProcessStats",
     "ReleasedError",
+    "Report",
     "Resource",
     "Shared",
     "Ticket",
@@ -35,9 +36,11 @@ __all__ = [
     "own",
     "release",
     "share",
+    "snapshot",
     "stats",
     "trim",
     "unscoped",
+    "why_alive",
 ]
 
 if _typing.TYPE_CHECKING or not _checks.is_command_line():
@@ -46,6 +49,7 @@ if _typing.TYPE_CHECKING or not _checks.is_command_line():
         Budget,
         Owned,
         ProcessStats,
+        Report,
         Resource,
         Shared,
         Ticket,
@@ -56,9 +60,11 @@ if _typing.TYPE_CHECKING or not _checks.is_command_line():
         own,
         release,
         share,
+        snapshot,
         stats,
         trim,
         unscoped,
+        why_alive,
     )
 else:
     # `torcharena doctor` must start even where the extension cannot load.

@@ -21,6 +21,7 @@ from typing_extensions import disjoint_base
 from ._lines import Line
 
 __all__ = [
+    "Alarm",
     "Arena",
     "ArenaTotals",
     "Budget",
@@ -31,12 +32,16 @@ __all__ = [
     "Handle",
     "HandleEnd",
     "History",
+    "Next",
     "PinnedBy",
     "Purpose",
     "ReleaseRecord",
+    "Sign",
+    "StorageIds",
     "Watchers",
     "after_fork_in_child",
     "birth_count",
+    "census_of_process",
     "connect",
     "construct_natively",
     "format_size",
@@ -44,9 +49,12 @@ __all__ = [
     "is_released",
     "keep",
     "load_adapter",
+    "outside_pool",
     "parse_limit",
+    "paths_to",
     "release",
     "release_record",
+    "schedule_census",
     "shut_down",
     "stats",
     "tensors_in",
@@ -106,20 +114,62 @@ class ReleaseRecord:
 
 @final
 class Finding:
+    device: str
     born: Line | None
     pinned_born: Line | None
     stack: list[Line]
-    holder: str | None
-    pinned_by: PinnedBy | None
     count: int
     direct_bytes: int
+    pinned_by: PinnedBy | None
     pinned_count: int
     pinned_bytes: int
-    is_state: bool
-    is_bounded: bool
+    charged_bytes: int
+    graph_nodes: int
+    storages: list[tuple[int, int, int, int]]
+    holder: str | None
+    pattern: int
+    root_code: int | None
+    collection: str | None
+    owner: int | None
+    slots: int
+    filled: int
+    shape: list[int]
     birth_times: int
-    span: int
-    bytes_per_pass: int | None
+    first_birth: int
+    last_birth: int
+    is_state: bool
+    is_excused: bool
+    is_bounded: bool
+    is_one_forward: bool
+    is_made_anew: bool
+    is_small_view: bool
+    has_grad_graph: bool
+
+@final
+class StorageIds: ...
+
+@final
+class Sign:
+    SURVIVORS: ClassVar[Sign]
+    CLIMB: ClassVar[Sign]
+    LONG_CLIMB: ClassVar[Sign]
+
+@final
+class Alarm:
+    sign: Sign
+    arena: Line
+    name: str | None
+    passes: int
+    frees_graphs: bool
+    had_temporaries: bool
+    measured_since: int
+    outside_pool: tuple[int, int] | None
+
+@final
+class Next:
+    WAIT: ClassVar[Next]
+    LOOK_SOON: ClassVar[Next]
+    STOP: ClassVar[Next]
 
 @final
 class ArenaTotals:
@@ -160,7 +210,10 @@ class _Callbacks(Protocol):
     def freed_graph_error(self, arena: Line, /) -> Exception: ...
     def closed_error(self, label: str, made: Line, how: HandleEnd, end: Line, /) -> Exception: ...
     def warn_unclosed(self, label: str, made: Line, fate: Fate, /) -> None: ...
-    def warn_leak(self, findings: list[Finding], arena: Line, name: str | None, /) -> None: ...
+    def judge_watch(
+        self, alarm: Alarm, findings: list[Finding], notes: dict[str, Any], /
+    ) -> Next: ...
+    def module_call(self) -> int | None: ...
     def warn_once(self, text: str, line: Line, /) -> None: ...
     def mark_dry_run(self, tensor: torch.Tensor, record: ReleaseRecord, /) -> None: ...
     def warn_dry_run_close(self, label: str, arena: Line, /) -> None: ...
@@ -266,7 +319,7 @@ class Arena:
     def _spilled(self) -> dict[str, int]: ...
     def _stats(self, device: object = None) -> _ArenaStats: ...
     def _devices(self) -> list[str]: ...
-    def _census(self, globals: dict[str, Any] | None) -> list[Finding]: ...
+    def _census(self, globals: dict[str, Any] | None, searches_heap: bool) -> list[Finding]: ...
     def _profile(self) -> _Profile | None: ...
     def _history(self) -> History: ...
 
@@ -304,6 +357,10 @@ def is_released(obj: object) -> bool: ...
 def stats(device: object) -> _ProcessStats: ...
 def trim() -> None: ...
 def birth_count() -> int: ...
+def census_of_process() -> tuple[list[Finding], StorageIds]: ...
+def paths_to(obj: object, codes: list[int], names: list[tuple[int, str]]) -> list[str]: ...
+def outside_pool() -> int | None: ...
+def schedule_census(births: int) -> bool: ...
 def tensors_in(obj: object) -> list[torch.Tensor]: ...
 def release_record(tensor: object) -> ReleaseRecord | None: ...
 def warn_on_use(tensor: torch.Tensor, text: str) -> None: ...

@@ -19,6 +19,8 @@ pub(crate) enum Via {
 pub(crate) struct Storage {
     pub(crate) id: usize,
     pub(crate) bytes: usize,
+    /// What an arena was charged for it.
+    pub(crate) charged: usize,
 }
 
 /// One live tensor or handle, as the census found it.
@@ -26,7 +28,8 @@ pub(crate) struct Sighting {
     /// The object that Python code refers to: this tensor, or the one that pins it.
     pub(crate) anchor: usize,
     /// Equal for anchors whose paths differ only in indices and keys.
-    pub(crate) holder: usize,
+    pub(crate) holder: u64,
+    pub(crate) device: usize,
     pub(crate) anchor_line: Option<Line>,
     pub(crate) is_state: bool,
     /// `None` for the anchor itself.
@@ -42,18 +45,22 @@ pub(crate) struct Sighting {
 #[derive(Default)]
 pub(crate) struct Group {
     pub(crate) line: Option<Line>,
+    pub(crate) holder: u64,
+    pub(crate) device: usize,
+    pub(crate) anchors: FxHashSet<usize>,
     /// The anchor of the newest sighting.
     pub(crate) example: usize,
     pub(crate) is_state: bool,
-    pub(crate) count: usize,
     pub(crate) direct_bytes: usize,
     pub(crate) pinned_count: usize,
     pub(crate) pinned_bytes: usize,
+    pub(crate) charged_bytes: usize,
+    /// Each storage's id, the anchor that holds it, and its direct and pinned bytes.
+    pub(crate) claims: Vec<(usize, usize, usize, usize)>,
     pub(crate) birth_times: FxHashSet<u64>,
     newest: Option<u64>,
     pinned_by_way: FxHashMap<Via, usize>,
     pinned_by_line: FxHashMap<Line, usize>,
-    anchors: FxHashSet<usize>,
 }
 
 impl Group {
@@ -74,32 +81,40 @@ pub(crate) fn group(sightings: &[Sighting]) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
     let mut index = FxHashMap::default();
     let mut unclaimed = FxHashMap::default();
-    let mut claim = |storage: Option<Storage>, most: usize| {
-        let Some(storage) = storage else { return 0 };
-        let left: &mut usize = unclaimed.entry(storage.id).or_insert(storage.bytes);
-        let claimed = most.min(*left);
+    let mut claim = |group: &mut Group, sighting: &Sighting, is_direct: bool| {
+        let Some(storage) = sighting.storage else { return 0 };
+        let left: &mut usize = unclaimed.entry(storage.id).or_insert_with(|| {
+            group.charged_bytes += storage.charged;
+            storage.bytes
+        });
+        let claimed = if is_direct { sighting.logical_bytes.min(*left) } else { *left };
         *left -= claimed;
+        let (direct, pinned) = if is_direct { (claimed, 0) } else { (0, claimed) };
+        group.claims.extend((claimed > 0).then_some((storage.id, sighting.anchor, direct, pinned)));
+        group.direct_bytes += direct;
+        group.pinned_bytes += pinned;
         claimed
     };
 
     let mut places = Vec::with_capacity(sightings.len());
     for sighting in sightings {
-        let key =
-            (sighting.anchor_line.as_ref().map(|line| line.id), sighting.holder, sighting.is_state);
+        let &Sighting { anchor: example, holder, device, is_state, .. } = sighting;
+        let key = (sighting.anchor_line.as_ref().map(|line| line.id), holder, device, is_state);
         let place = *index.entry(key).or_insert_with(|| {
-            let (line, is_state) = (sighting.anchor_line.clone(), sighting.is_state);
-            groups.push(Group { line, is_state, example: sighting.anchor, ..Group::default() });
+            let line = sighting.anchor_line.clone();
+            groups.push(Group { line, holder, device, is_state, example, ..Group::default() });
             groups.len() - 1
         });
         places.push(place);
         let group = &mut groups[place];
-        group.count += usize::from(group.anchors.insert(sighting.anchor));
+        group.anchors.insert(sighting.anchor);
         group.birth_times.extend(sighting.birth_time);
-        if sighting.birth_time > group.newest {
+        // Where no arena saw the births, the last in the container stands for the newest.
+        if sighting.birth_time > group.newest || group.newest.is_none() && sighting.via.is_none() {
             (group.newest, group.example) = (sighting.birth_time, sighting.anchor);
         }
         if sighting.via.is_none() {
-            group.direct_bytes += claim(sighting.storage, sighting.logical_bytes);
+            claim(group, sighting, true);
         }
     }
 
@@ -109,18 +124,19 @@ pub(crate) fn group(sightings: &[Sighting]) -> Vec<Group> {
         sightings.iter().zip(&places).filter(move |(sighting, _)| sighting.via.is_none() == own)
     };
     for (sighting, &place) in in_order(false).chain(in_order(true)) {
-        let bytes = claim(sighting.storage, usize::MAX);
+        let group = &mut groups[place];
+        let bytes = claim(group, sighting, false);
         if bytes > 0 {
-            let group = &mut groups[place];
             group.pinned_count += 1;
-            group.pinned_bytes += bytes;
             *group.pinned_by_way.entry(sighting.via.unwrap_or(Via::View)).or_default() += bytes;
             if let Some(line) = sighting.line.clone() {
                 *group.pinned_by_line.entry(line).or_default() += bytes;
             }
         }
     }
-    groups.sort_by_key(|group| Reverse((group.direct_bytes + group.pinned_bytes, group.count)));
+    groups.sort_by_key(|group| {
+        Reverse((group.direct_bytes + group.pinned_bytes, group.anchors.len()))
+    });
     groups
 }
 
@@ -128,16 +144,17 @@ pub(crate) fn group(sightings: &[Sighting]) -> Vec<Group> {
 mod tests {
     use super::*;
 
-    fn sighting(anchor: usize, holder: usize, storage: usize, logical_bytes: usize) -> Sighting {
+    fn sighting(anchor: usize, holder: u64, storage: usize, logical_bytes: usize) -> Sighting {
         Sighting {
             anchor,
             holder,
+            device: 0,
             anchor_line: None,
             is_state: false,
             via: None,
             line: None,
             birth_time: Some(anchor as u64),
-            storage: Some(Storage { id: storage, bytes: 100 }),
+            storage: Some(Storage { id: storage, bytes: 100, charged: 100 }),
             logical_bytes,
         }
     }
@@ -146,7 +163,7 @@ mod tests {
     fn small_views_pin_the_rest_of_their_storage_once() {
         let groups = group(&[sighting(1, 0, 7, 10), sighting(2, 0, 7, 10), sighting(3, 0, 8, 10)]);
         let [only] = &groups[..] else { panic!("one holder makes one group") };
-        assert_eq!((only.count, only.direct_bytes, only.pinned_bytes), (3, 30, 170));
+        assert_eq!((only.anchors.len(), only.direct_bytes, only.pinned_bytes), (3, 30, 170));
         assert_eq!((only.via(), only.example), (Some(Via::View), 3));
     }
 

@@ -1,7 +1,7 @@
 //! Decides, from what each pass leaves behind, when a loop deserves a closer look.
 
 /// Less than this is not worth a garbage collection or a warning.
-pub(crate) const LEAK_BYTES: usize = 32 << 20;
+const LEAK_BYTES: usize = 32 << 20;
 /// Fewer passes of growth than this may be state that is still being set up.
 pub(crate) const LEAK_PASSES: usize = 4;
 
@@ -18,6 +18,8 @@ pub(crate) struct Growth {
     floor: Level,
     most_survivors: usize,
     rises: usize,
+    /// The last module call in which a look was due, and how many such calls there have been.
+    calls: (u64, usize),
     /// Doubles the threshold, so that looking costs a logarithm of the growth.
     fruitless_looks: u32,
 }
@@ -43,6 +45,12 @@ impl Growth {
         self.rises >= LEAK_PASSES && self.is_over_threshold(level)
     }
 
+    /// For a look that is due inside a module's call. All the passes of one call count as one.
+    pub(crate) fn has_risen_in_enough_calls(&mut self, call: u64) -> bool {
+        self.calls = (call, self.calls.1 + usize::from(self.calls.0 != call));
+        self.calls.1 >= LEAK_PASSES
+    }
+
     /// Takes the level after a garbage collection, and says whether the growth is still there.
     pub(crate) fn persists(&mut self, level: Level) -> bool {
         let persists = self.is_over_threshold(level);
@@ -63,6 +71,7 @@ impl Growth {
 
     fn restart(&mut self, level: Level) {
         (self.floor, self.most_survivors, self.rises) = (level, level.survivors, 0);
+        self.calls = (0, 0);
     }
 
     fn is_over_threshold(&self, level: Level) -> bool {

@@ -2,14 +2,16 @@
 //!
 //! It uses no other folder, and knows neither libtorch nor Python.
 
+mod climb;
 mod groups;
 mod growth;
 mod line;
 mod timeline;
 
 pub(crate) use {
+    climb::{Climb, Look},
     groups::{Group, Sighting, Storage, Via, group},
-    growth::{Growth, LEAK_BYTES, LEAK_PASSES, Level},
+    growth::{Growth, LEAK_PASSES, Level},
     line::{Line, Lines},
     timeline::Timeline,
 };

@@ -10,6 +10,8 @@ pub(crate) mod library;
 pub(crate) mod memory;
 pub(crate) mod process;
 #[cfg(extension)]
+pub(crate) mod resident;
+#[cfg(extension)]
 pub(crate) mod sigterm;
 #[cfg(extension)]
 pub(crate) mod thread_exit;

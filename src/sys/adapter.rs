@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::{
     allocator, autograd_state, cuda, graph, loan, object, observer, operands, spill, tensor,
+    weak_storage,
 };
 use crate::os::library::Library;
 
@@ -33,6 +34,7 @@ pub(crate) fn load(path: &Path, torch: [u32; 2]) -> Result<(), String> {
         operands::bind,
         spill::bind,
         tensor::bind,
+        weak_storage::bind,
     ]
     .iter()
     .try_for_each(|bind| bind(&adapter))

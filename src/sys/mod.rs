@@ -79,5 +79,7 @@ pub(crate) mod spill;
 #[cfg(extension)]
 pub(crate) mod storages;
 pub(crate) mod tensor;
+#[cfg(extension)]
+pub(crate) mod weak_storage;
 
 pub(crate) use message::Thrown;

@@ -3,6 +3,7 @@
 from .._loader import extension  # noqa: F401  # checks torch before anything else imports it
 
 # isort: split
+from .._report.report import Report
 from . import cuda_graphs, host
 from .blocks import (
     ArenaStats,
@@ -17,6 +18,7 @@ from .blocks import (
 )
 from .budget import Budget
 from .handles import Owned, Resource, Shared, Ticket, own, share
+from .inspection import snapshot, why_alive
 from .leaks import leak_check
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Budget",
     "Owned",
     "ProcessStats",
+    "Report",
     "Resource",
     "Shared",
     "Ticket",
@@ -34,9 +37,11 @@ __all__ = [
     "own",
     "release",
     "share",
+    "snapshot",
     "stats",
     "trim",
     "unscoped",
+    "why_alive",
 ]
 
 host.connect()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from .._loader.extension import native
-from .._report.model import Suppressions
+from .._report.suppressions import Suppressions
 from .blocks import Block
 
 
@@ -14,7 +14,7 @@ class leak_check(Block):
 
     Args:
         stacks: Records the whole call stack of each birth.
-        suppress: Patterns for files or holders that may leak. `*` matches any text.
+        suppress: Patterns for files, functions or holders that may leak. `*` matches any text.
     """
 
     def __init__(self, *, stacks: bool = False, suppress: Iterable[str] = ()) -> None:

@@ -5,13 +5,15 @@ It may use `_errors` and all below that, and never the public API.
 
 import torch
 
+from .calls import module_call
 from .dry_run import mark_dry_run, warn_dry_run_close
 from .executors import watch_executors
 from .handles import closed_error, warn_unclosed
-from .leaks import census_is_due, check_for_leaks, warn_leak
+from .leaks import census_is_due, check_for_leaks
 from .native_modules import drop_native_state
 from .released import freed_graph_error, released_error
 from .warn import warn_once
+from .watch import judge_watch
 
 __all__ = [
     "census_is_due",
@@ -20,10 +22,11 @@ __all__ = [
     "drop_native_state",
     "frame_callback",
     "freed_graph_error",
+    "judge_watch",
     "mark_dry_run",
+    "module_call",
     "released_error",
     "warn_dry_run_close",
-    "warn_leak",
     "warn_once",
     "warn_unclosed",
     "watch_executors",

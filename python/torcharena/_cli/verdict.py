@@ -1,19 +1,36 @@
 """Decides what kept growing in a program that `torcharena run` watches."""
 
+import contextlib
 import gc
-from collections.abc import Iterable
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from types import FrameType
 from typing import Any
 
+from .._callbacks import calls
 from .._callbacks.leaks import census_listeners
 from .._loader.extension import native
-from .._report.model import Group, Profile, Suppressions
+from .._report.growth import LEAK_STEPS, MIB, uncharged_bytes, weight
+from .._report.model import Group, Profile, unseen_bytes
+from .._report.remedies import remedy
 from .._report.report import Report
+from .._report.suppressions import Suppressions
+from .._report.trends import Sighting, Span, Track, Trends, steady_growth
 
-# A group kept growing if it gained members this many times, over this share of all births.
-FEWEST_BIRTH_TIMES = 8
-SHARE_IF_ALIVE = 0.1
-# One step's activations also pile up and then go, so what is gone at the end must have taken long.
-SHARE_IF_GONE = 0.4
+# Censuses are a quarter of the run apart, so a long run takes few.
+FIRST_BIRTHS = 4
+SPACING = 1.25
+# Once they have taken this many seconds, and this share of the run, they are taken more rarely.
+FREE_SECONDS = 1.0
+MOST_SHARE = 0.02
+WIDE_SPACING = 2
+# A group that went when `main()` returned is listed if it was this large.
+LEAST_GONE_BYTES = 4 * MIB
+LONGEST_WAIT = 30
 
 
 class Verdict:
@@ -22,21 +39,27 @@ class Verdict:
     def __init__(self, block: native.Arena, suppress: Iterable[str]) -> None:
         self._block = block
         self._suppressions = Suppressions(suppress)
-        self._earlier: dict[object, native.Finding] = {}
+        self._trends = Trends()
+        self._outside_tensors: list[tuple[int, int]] = []
+        self._module_calls: dict[int, Span] = {}
+        self._lock, self._looking_thread = threading.Lock(), 0
+        self._process = self._last_look = 0
+        self._started = self._seconds_spent = 0.0
 
     def start(self) -> None:
-        census_listeners.append(self.look)
+        self._process, self._started = os.getpid(), time.monotonic()
+        census_listeners.append(self._look_if_affordable)
+        native.schedule_census(native.birth_count() + FIRST_BIRTHS)
 
     def stop(self) -> None:
-        census_listeners.remove(self.look)
+        self._process = 0
+        census_listeners.remove(self._look_if_affordable)
 
     def look(self, namespace: dict[str, Any] | None = None) -> None:
-        """Takes a census. Any thread may call it."""
-        for found in self._block._census(namespace):
-            known = self._earlier.get(found.born)
-            # Without a holder it may be garbage that the collector has yet to find.
-            if found.holder and (not known or found.span > known.span):
-                self._earlier[found.born] = found
+        """For when a function is returning, or only a traceback holds its variables."""
+        with self._alone() as is_alone:
+            if is_alone:
+                self._listen(self._take_census(namespace, is_returning=True), [sys._getframe(1)])
 
     def report(
         self,
@@ -50,19 +73,99 @@ class Verdict:
         """The verdict so far. `namespace` has the program's globals."""
         if is_final:
             gc.collect()
-        births, earlier, groups = native.birth_count(), dict(self._earlier), []
-        for found in self._block._census(namespace):
-            if _kept_growing(found, births * SHARE_IF_ALIVE):
-                earlier.pop(found.born, None)
-                groups.append(Group.of(found, "leak"))
-            else:
-                groups.append(Group.of(found, "state" if found.is_state else "live"))
-        for found in earlier.values():
-            if _kept_growing(found, births * SHARE_IF_GONE):
-                groups.append(Group.of(found, "leak"))
-        return Report.of(title, groups, self._suppressions, history, profile)
+        with self._alone():
+            end, outside = native.birth_count(), native.outside_pool()
+            findings = self._block._census(namespace, is_final)
+            if not is_final and any(not it.holder and weight(it) >= MIB for it in findings):
+                findings = self._block._census(namespace, True)
+            trends = self._trends.then(Sighting(end, found, False) for found in findings)
+            samples = self._outside_tensors + _sample(end, outside, findings)
+            verdicts = trends.verdicts(end, list(self._module_calls.values()))
+            groups = [group for verdict in verdicts if (group := _group(*verdict, end))]
+        charged = {it: self._block._stats(it)["live_bytes"] for it in self._block._devices()}
+        unseen = unseen_bytes(charged, findings)
+        report = Report.of(title, groups, self._suppressions, history, profile, unseen=unseen)
+        return replace(report, _outcome="grew", _resident_growth=steady_growth(samples))
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[bool]:
+        """False in a forked child, and for a finalizer that runs in the middle of a census."""
+        is_possible = self._process == os.getpid() and self._looking_thread != threading.get_ident()
+        if not is_possible or not self._lock.acquire(timeout=LONGEST_WAIT):
+            yield False
+            return
+        try:
+            self._looking_thread = threading.get_ident()
+            yield True
+        finally:
+            self._looking_thread = 0
+            self._lock.release()
+
+    def _is_over_budget(self) -> bool:
+        allowed = FREE_SECONDS + MOST_SHARE * (time.monotonic() - self._started)
+        return self._seconds_spent > allowed
+
+    def _look_if_affordable(self) -> None:
+        if self._is_over_budget() and native.birth_count() < WIDE_SPACING * self._last_look:
+            return
+        with self._alone() as is_alone:
+            if is_alone:
+                findings = self._take_census(None, is_returning=False)
+                self._listen(findings, sys._current_frames().values())
+
+    def _take_census(
+        self, namespace: dict[str, Any] | None, is_returning: bool
+    ) -> list[native.Finding]:
+        began, now, outside = time.thread_time(), native.birth_count(), native.outside_pool()
+        findings = self._block._census(namespace, False)
+        spacing = WIDE_SPACING if self._is_over_budget() else SPACING
+        has_run_a_module = native.schedule_census(int(now * spacing) + FIRST_BIRTHS)
+        sightings = (Sighting(now, found, has_run_a_module) for found in findings)
+        self._trends = self._trends.then(sightings, is_returning=is_returning)
+        self._outside_tensors += _sample(now, outside, findings)
+        self._last_look = now
+        self._seconds_spent += time.thread_time() - began
+        return findings
+
+    def _listen(self, findings: list[native.Finding], stacks: Iterable[FrameType]) -> None:
+        """Asks for a last census as each function returns whose variables may hold a leak."""
+        holders = {it.root_code for it in findings}
+        suspects = {it.root_code for it in findings if it.count >= LEAK_STEPS or weight(it) >= MIB}
+        for stack in stacks:
+            wanted = holders
+            for frame in calls.outermost_first(stack):
+                if calls.is_module_call(frame):
+                    self._time_module_call(calls.mark(frame))
+                    break
+                if id(frame.f_code) in wanted and (mark := calls.mark(frame)):
+                    mark.on_return = self.look
+                    wanted = set() if self._is_over_budget() else suspects
+
+    def _time_module_call(self, mark: calls.Mark | None) -> None:
+        if mark is None:
+            return
+        number, now = mark.number, native.birth_count()
+
+        def extend() -> None:
+            start = self._module_calls.get(number, (now,))[0]
+            self._module_calls[number] = Span(start, native.birth_count())
+
+        extend()
+        mark.on_return = extend
 
 
-def _kept_growing(found: native.Finding, least_span: float) -> bool:
-    is_expected = found.is_state or found.is_bounded
-    return not is_expected and found.birth_times >= FEWEST_BIRTH_TIMES and found.span >= least_span
+def _sample(now: int, outside: int | None, findings: list[native.Finding]) -> list[tuple[int, int]]:
+    return [] if outside is None else [(now, outside - uncharged_bytes(findings))]
+
+
+def _group(track: Track, is_leak: bool, end: int) -> Group | None:
+    named = track.named
+    lasted = track.was_seen_to_the_end and track.sightings[-1].time == end
+    if not (is_leak or track.is_alive or (lasted and weight(track.found) >= LEAST_GONE_BYTES)):
+        return None
+    return replace(
+        Group.of(track.found, "leak" if is_leak else "state" if named.is_state else "live"),
+        holder=named.holder if not track.is_alive else track.found.holder,
+        remedy=remedy(named, swells=track.swells) if is_leak else None,
+        is_lower_bound=not track.is_alive and not track.was_seen_to_the_end,
+    )

@@ -1,14 +1,17 @@
 """What a report holds."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
 from .._lines import Line
 from .._loader.extension import native
+from .remedies import remedy
 
 Kind = Literal["leak", "state", "live"]
+# What a report says of its groups: a check's verdict, a watch's, or that of no verdict at all.
+Outcome = Literal["leaked", "grew", "alive", "added"]
 
 _PINNED_BY = {
     native.PinnedBy.VIEW: "view",
@@ -16,24 +19,11 @@ _PINNED_BY = {
     native.PinnedBy.GRAD: "grad",
     native.PinnedBy.GRAPH: "graph",
 }
-_REMEDIES = {
-    "graph": "It holds an autograd graph. Store .detach() or .item(), or pass free_graphs=True.",
-    "view": "A small view pins its whole base. Store a .clone() of it.",
-    "numpy": "A NumPy array pins the tensor that it came from. Store a .copy() of it.",
-    "grad": "It holds its gradient. Set .grad to None when you are done with it.",
-    "cycle": "Its .grad leads back to it through a graph, as after backward(create_graph=True). "
-    "Use torch.autograd.grad, set .grad to None, or pass free_graphs=True.",
-    "hook": "A hook was never removed. Call .remove() on the handle that registering it returned.",
-    "traceback": "A stored exception holds the variables of its frames. "
-    "Store its text, or call traceback.clear_frames(error.__traceback__).",
-    "native": "No Python variable leads to it. Look for a graph or a hook that is still alive.",
-    "plain": "Drop the reference when you are done with it, or keep() it if it is meant to stay.",
-}
 
 
 @dataclass(frozen=True)
 class Group:
-    """Survivors that share a line of birth and a kind of holder."""
+    """Survivors that share a device, a line of birth and a kind of holder."""
 
     kind: Kind
     born: Line | None
@@ -46,6 +36,11 @@ class Group:
     pinned_born: Line | None
     bytes_per_pass: int | None
     stack: tuple[Line, ...]
+    remedy: str | None
+    device: str
+    graph_nodes: int
+    # It had these figures when it was last seen, and may have grown before it went.
+    is_lower_bound: bool = False
 
     @classmethod
     def of(cls, found: native.Finding, kind: Kind) -> Self:
@@ -59,26 +54,31 @@ class Group:
             pinned_bytes=found.pinned_bytes,
             pinned_by=_PINNED_BY[found.pinned_by] if found.pinned_by else None,
             pinned_born=found.pinned_born,
-            bytes_per_pass=found.bytes_per_pass,
+            bytes_per_pass=None,
             stack=tuple(found.stack),
+            remedy=remedy(found) if kind == "leak" else None,
+            device=found.device,
+            graph_nodes=found.graph_nodes,
         )
 
     @property
     def total_bytes(self) -> int:
         return self.direct_bytes + self.pinned_bytes
 
-    @property
-    def remedy(self) -> str | None:
-        if self.kind != "leak":
-            return None
-        if self.holder is None:
-            return _REMEDIES["cycle" if self.pinned_by in ("grad", "graph") else "native"]
-        if "__traceback__" in self.holder:
-            return _REMEDIES["traceback"]
-        if re.search(r"_hooks\[", self.holder):
-            return _REMEDIES["hook"]
-        is_mostly_pinned = self.pinned_by and self.pinned_bytes >= self.direct_bytes
-        return _REMEDIES[self.pinned_by if self.pinned_by and is_mostly_pinned else "plain"]
+
+def by_device(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    parts: dict[str, list[Group]] = {}
+    for group in groups:
+        parts.setdefault(group.device, []).append(group)
+    return dict(sorted(parts.items()))
+
+
+def unseen_bytes(charged: Mapping[str, int], findings: Iterable[native.Finding]) -> Counter[str]:
+    """What is left of each device's `charged` bytes, once the census has had its share."""
+    unseen = Counter(charged)
+    for found in findings:
+        unseen[found.device] -= found.charged_bytes
+    return +unseen
 
 
 @dataclass(frozen=True)
@@ -94,28 +94,6 @@ class ArenaRow:
     kept: int
     escaped: int
     peak_bytes: int
-
-
-class Suppressions:
-    """Patterns that are looked for in a group's file, its holder and the files of its stack."""
-
-    def __init__(self, patterns: Iterable[str] = ()) -> None:
-        if isinstance(patterns, str):
-            patterns = [patterns]
-        listed = list(patterns) if isinstance(patterns, Iterable) else [patterns]
-        if not all(isinstance(pattern, str) for pattern in listed):
-            raise TypeError("suppress must be a string or a list of strings")
-        if not all(pattern.strip() for pattern in listed):
-            raise ValueError("suppress has an empty pattern, which would hide every leak")
-        # Brackets are common in holders, so `*` is the only special character.
-        self._patterns = [
-            re.compile(".*".join(map(re.escape, pattern.strip().split("*")))) for pattern in listed
-        ]
-
-    def hide(self, group: Group) -> bool:
-        lines = [line for line in (group.born, *group.stack) if line]
-        texts = [group.holder or "", *(f"{line.file}:{line.number}" for line in lines)]
-        return any(pattern.search(text) for pattern in self._patterns for text in texts)
 
 
 class Profile(Protocol):
@@ -141,6 +119,11 @@ class Contents:
     arenas: tuple[ArenaRow, ...]
     rank: int | None
     _profile: Profile | None = None
+    _outcome: Outcome = "leaked"
+    _hidden: tuple[Group, ...] = ()
+    # By device, the bytes in arenas' accounts that only native code knows of.
+    _unseen: tuple[tuple[str, int], ...] = ()
+    _resident_growth: int | None = None
 
     @property
     def peak(self) -> Sequence[Any]:

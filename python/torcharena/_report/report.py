@@ -1,20 +1,24 @@
 """A report, with its three forms: text, a page and JSON."""
 
+import html
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, Self
 
 from .._lines import Line, rank
 from .._loader.extension import native
 from . import page, text
-from .model import ArenaRow, Contents, Group, Profile, Suppressions
+from .model import ArenaRow, Contents, Group, Profile, by_device
+from .suppressions import Suppressions
 
 JSON_VERSION = 1
 
 
 class Report(Contents):
     """Groups of live tensors, largest first. `str()` gives it as text."""
+
+    __module__ = "torcharena"
 
     @classmethod
     def of(
@@ -24,19 +28,45 @@ class Report(Contents):
         suppressions: Suppressions | None = None,
         history: native.History | None = None,
         profile: Profile | None = None,
+        *,
+        unseen: Mapping[str, int] | None = None,
     ) -> Self:
-        ordered = sorted(groups, key=lambda group: -group.total_bytes)
-        hidden = suppressions.hide if suppressions else lambda group: False
-        shown = tuple(group for group in ordered if group.kind != "leak" or not hidden(group))
+        shown: list[Group] = []
+        hidden: list[Group] = []
+        for group in sorted(groups, key=lambda group: (-group.total_bytes, -group.graph_nodes)):
+            is_hidden = suppressions and group.kind == "leak" and suppressions.hide(group)
+            (hidden if is_hidden else shown).append(group)
         timeline = tuple(history.timeline) if history else ()
         arenas = tuple(
             ArenaRow(**{field.name: getattr(totals, field.name) for field in fields(ArenaRow)})
             for totals in (history.arenas if history else ())
         )
-        return cls(title, shown, len(ordered) - len(shown), timeline, arenas, rank(), profile)
+        return cls(
+            title,
+            tuple(shown),
+            len(hidden),
+            timeline,
+            arenas,
+            rank(),
+            profile,
+            _hidden=tuple(hidden),
+            _unseen=tuple(sorted((unseen or {}).items())),
+        )
 
     def __str__(self) -> str:
         return text.render(self)
+
+    def __repr__(self) -> str:
+        return f"<Report: {text.summary(self)}>"
+
+    def __sub__(self, earlier: "Report") -> "Report":
+        """For two snapshots, a report of what was added between them."""
+        return NotImplemented
+
+    def _repr_html_(self) -> str:
+        """For notebooks. A frame of its own keeps the page's styles from the notebook's."""
+        style = "width: 100%; height: 36em; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     def to_html(self) -> str:
         """One page that needs no other file."""
@@ -44,24 +74,38 @@ class Report(Contents):
 
     def to_json(self) -> str:
         """Later releases may add fields. Any other change raises `version`."""
+        leaks, hidden, unseen = by_device(self.leaks), by_device(self._hidden), dict(self._unseen)
         summary = {
-            "count": sum(group.count for group in self.leaks),
-            "direct_bytes": sum(group.direct_bytes for group in self.leaks),
-            "pinned_bytes": sum(group.pinned_bytes for group in self.leaks),
-            "suppressed_groups": self.suppressed,
+            **_totals(self.leaks, self._hidden),
+            "resident_growth_bytes": self._resident_growth,
+            "devices": {
+                device: _totals(leaks.get(device, ()), hidden.get(device, ()))
+                | {"unseen_bytes": unseen.get(device, 0)}
+                for device in sorted({*by_device(self.groups), *hidden, *unseen})
+            },
         }
         document = {
             "version": JSON_VERSION,
             "title": self.title,
             "rank": self.rank,
             "summary": summary,
-            "groups": [_plain({**vars(group), "remedy": group.remedy}) for group in self.groups],
+            "groups": _plain(self.groups),
             "arenas": [_plain(vars(row)) for row in self.arenas],
             "timeline": [{"seconds": time, "bytes": size} for time, size in self.timeline],
             "peak": [],
             **(_plain(self._profile.json_fields()) if self._profile else {}),
         }
         return json.dumps(document, indent=2)
+
+
+def _totals(leaks: Sequence[Group], hidden: Sequence[Group]) -> dict[str, int]:
+    return {
+        "count": sum(group.count for group in leaks),
+        "direct_bytes": sum(group.direct_bytes for group in leaks),
+        "pinned_bytes": sum(group.pinned_bytes for group in leaks),
+        "suppressed_groups": len(hidden),
+        "suppressed_bytes": sum(group.total_bytes for group in hidden),
+    }
 
 
 def _plain(value: Any) -> Any:

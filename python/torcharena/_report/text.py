@@ -1,12 +1,15 @@
 """A report as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._lines import line_table, rank_prefix
 from .._loader.extension import native
-from .model import Contents, Group
+from .growth import MIB, NODE_BYTES
+from .model import Contents, Group, by_device
 
 MOST_GROUPS = 20
+# Beside a verdict, this many of the groups that are not leaks are listed.
+MOST_OTHERS = 5
 WAYS = {
     "graph": "an autograd graph",
     "view": "views",
@@ -19,23 +22,60 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _each_device(texts: Iterable[tuple[str, str]]) -> str:
+    pairs = list(texts)
+    if [device for device, _ in pairs] == ["cpu"]:
+        return pairs[0][1]
+    return " and ".join(f"{text} on {device}" for device, text in pairs)
+
+
 def total(groups: Sequence[Group]) -> str:
-    size = native.format_size(sum(group.total_bytes for group in groups))
-    return f"{size} in {counted(sum(group.count for group in groups), 'object')}"
+    """Such as "at least 2.0 MiB in 3 objects on cuda:0". Devices are never added together."""
+
+    def of(groups: list[Group]) -> str:
+        size = native.format_size(sum(group.total_bytes for group in groups))
+        bound = "at least " if any(group.is_lower_bound for group in groups) else ""
+        return f"{bound}{size} in {counted(sum(group.count for group in groups), 'object')}"
+
+    return _each_device((device, of(part)) for device, part in by_device(groups).items())
+
+
+def _sizes(sizes: Iterable[tuple[str, int]]) -> str:
+    return _each_device((device, native.format_size(size)) for device, size in sizes if size)
+
+
+def graph_nodes(group: Group) -> str | None:
+    """For a graph whose nodes are worth a mention."""
+    if (size := group.graph_nodes * NODE_BYTES) < MIB:
+        return None
+    nodes = counted(group.graph_nodes, "autograd node")
+    return f"{nodes}, which take over {native.format_size(size)} of host memory besides"
 
 
 def summary(report: Contents) -> str:
-    leaks = report.leaks
-    pinned = native.format_size(sum(group.pinned_bytes for group in leaks))
-    parts = [f"{total(leaks)} leaked" if leaks else "no leaks"]
-    if any(group.pinned_bytes for group in leaks):
-        parts[0] += f", of which {pinned} is pinned"
+    leaks, outcome, parts = report.leaks, report._outcome, []
+    if leaks:
+        parts.append(
+            f"tensors grew to {total(leaks)}" if outcome == "grew" else f"{total(leaks)} leaked"
+        )
+        pinned = [(it, sum(g.pinned_bytes for g in part)) for it, part in by_device(leaks).items()]
+        if _sizes(pinned):
+            parts[0] += f", of which {_sizes(pinned)} is pinned"
+    elif outcome in ("alive", "added"):
+        parts.append(f"{total(report.groups) or 'no tensors'} {outcome}")
+    else:
+        parts.append("no tensor kept growing" if report._resident_growth else "no leaks")
+    if report._resident_growth:
+        size = native.format_size(report._resident_growth)
+        parts.append(f"resident memory grew by about {size} outside tensors")
     if state := report._of_kind("state"):
         parts.append(f"{total(state)} of training state")
-    if live := report._of_kind("live"):
+    if (live := report._of_kind("live")) and outcome not in ("alive", "added"):
         parts.append(f"{total(live)} alive but not growing")
-    if report.suppressed:
-        parts.append(f"{counted(report.suppressed, 'group')} suppressed")
+    if report._unseen:
+        parts.append(f"{_sizes(report._unseen)} more that no Python object leads to")
+    if report._hidden:
+        parts.append(f"{counted(report.suppressed, 'group')} suppressed ({total(report._hidden)})")
     return "; ".join(parts) + "."
 
 
@@ -50,8 +90,30 @@ def _group(group: Group) -> Iterator[str]:
             f"  bytes     {size(group.direct_bytes)} direct, {size(group.pinned_bytes)} pinned "
             f"in {counted(group.pinned_count, 'storage')} through {WAYS[group.pinned_by]}"
         )
+    if nodes := graph_nodes(group):
+        yield f"  graph     {nodes}"
     yield from line_table(*(("stack" if n == 0 else "", it) for n, it in enumerate(group.stack)))
     yield f"  remedy    {group.remedy}"
+
+
+def _rows(groups: Sequence[Group]) -> Iterator[str]:
+    """One line for each group."""
+    totals = [total([group]) for group in groups]
+    for group, amount in zip(groups, totals, strict=True):
+        notes = [
+            group.kind == "state" and "training state",
+            group.born and f"born {group.born}",
+            group.pinned_by
+            and f"pins {native.format_size(group.pinned_bytes)} through {WAYS[group.pinned_by]}",
+            graph_nodes(group),
+        ]
+        detail = "; ".join(note for note in notes if note)
+        row = f"  {amount:<{max(map(len, totals))}}  {group.holder or 'native code'}"
+        yield row + (f"  ({detail})" if detail else "")
+
+
+def _rest(groups: Sequence[Group]) -> list[str]:
+    return [f"... and {total(groups)} in {counted(len(groups), 'smaller group')}"] if groups else []
 
 
 def render(report: Contents) -> str:
@@ -60,8 +122,13 @@ def render(report: Contents) -> str:
         lines += ["", *report._profile.text_lines()]
     for group in leaks[:MOST_GROUPS]:
         lines += ["", *_group(group)]
-    if rest := leaks[MOST_GROUPS:]:
-        lines += ["", f"... and {total(rest)} in {counted(len(rest), 'smaller group')}"]
+    if leaks[MOST_GROUPS:]:
+        lines += ["", *_rest(leaks[MOST_GROUPS:])]
+    is_listing = report._outcome in ("alive", "added")
+    most = MOST_GROUPS if is_listing else MOST_OTHERS
+    for others in by_device(group for group in report.groups if group.kind != "leak").values():
+        lines += [""] if is_listing else ["", "The largest groups that are not leaks:"]
+        lines += [*_rows(others[:most]), *(f"  {it}" for it in _rest(others[most:]))]
     lines += ["", f"Summary: {summary(report)}"]
     # A name or a source line must not be able to drive the terminal.
     return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in it) for it in lines)

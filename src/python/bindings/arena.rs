@@ -14,7 +14,7 @@ use crate::budget::Device;
 use crate::os::thread_exit::ParkOnExit;
 use crate::python::block::{Block, members};
 use crate::python::census::history::{self, History};
-use crate::python::census::{self, Subject, peak, watch};
+use crate::python::census::{self, Extent, Subject, peak, watch};
 use crate::python::cpython;
 use crate::python::host::{Finding, callbacks};
 use crate::python::owned::threads;
@@ -156,10 +156,15 @@ impl ArenaObject {
         &self,
         py: Python<'py>,
         globals: Option<Bound<'py, PyDict>>,
+        searches_heap: bool,
     ) -> PyResult<Vec<Finding>> {
         let _parking = ParkOnExit::new();
         let Some(arena) = &self.0.arena(py) else { return Ok(Vec::new()) };
-        census::take(py, &Subject::Arena { arena, globals })
+        let subject = Subject::Arena { arena, globals };
+        match searches_heap {
+            true => census::take_fully(py, &subject),
+            false => census::take(py, &subject, Extent::Variables, None),
+        }
     }
 
     /// `None` without `profile=True`.

@@ -8,6 +8,7 @@ mod budget;
 mod capture;
 mod functions;
 mod handle;
+mod inspection;
 mod limit;
 mod run;
 mod setup;
@@ -34,6 +35,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Purpose>()?;
     host::add_classes(module)?;
     run::register(module)?;
+    inspection::register(module)?;
     setup::register(module)?;
     functions::register(module)
 }

@@ -2,11 +2,19 @@
 //!
 //! It changes nothing, and runs none of the user's code. It may use every folder but `bindings`.
 
+mod collection;
+mod describe;
+mod devices;
 pub(crate) mod history;
+mod holders;
 mod paths;
 pub(crate) mod peak;
+mod roots;
+mod steps;
 mod survey;
 mod walk;
 pub(crate) mod watch;
 
-pub(crate) use survey::{Subject, take};
+pub(crate) use holders::paths_to;
+pub(crate) use roots::Extent;
+pub(crate) use survey::{Subject, take, take_fully};

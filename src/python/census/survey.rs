@@ -6,17 +6,21 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashSet;
 
-use super::paths::Paths;
+use super::describe::describe;
+use super::devices::DeviceNames;
+use super::paths::Patterns;
+use super::roots::{self, Extent};
 use super::walk::Walk;
 use crate::budget::Charge;
 use crate::leaks::{self, Sighting, Storage, Via};
 use crate::python::block::Unscoped;
-use crate::python::cpython::{CollectorPaused, address};
-use crate::python::host::{self, Finding};
+use crate::python::cpython::{CollectorPaused, address, is_a};
+use crate::python::host::{self, Finding, host};
 use crate::python::owned::Handle;
 use crate::python::reach::training;
 use crate::python::tracking::{Arena, BIRTHS, Births, Record, Site};
 use crate::sys::graph::next_sequence;
+use crate::sys::weak_storage::WeakStorage;
 
 /// Whose tensors the census is about.
 pub(crate) enum Subject<'a, 'py> {
@@ -24,93 +28,116 @@ pub(crate) enum Subject<'a, 'py> {
     Site(&'a Site),
     /// What was born in an arena or below it. Birth times are serial numbers.
     Arena { arena: &'a Rc<Arena>, globals: Option<Bound<'py, PyDict>> },
+    /// Every tensor, whoever made it. Birth times are serial numbers, where an arena saw them.
+    Process,
 }
 
 struct Census<'a, 'py> {
     subject: &'a Subject<'a, 'py>,
+    /// The addresses of the subject's objects.
     wanted: FxHashSet<usize>,
+    /// The addresses of training state.
+    state: FxHashSet<usize>,
     /// Converts autograd's sequence numbers to serial numbers, for tensors that Python never saw.
     serials_per_node: f64,
 }
 
-pub(crate) fn take<'py>(py: Python<'py>, subject: &Subject<'_, 'py>) -> PyResult<Vec<Finding>> {
+/// Searches the whole heap, which is slow, only if the variables do not lead to everything.
+pub(crate) fn take_fully<'py>(
+    py: Python<'py>,
+    subject: &Subject<'_, 'py>,
+) -> PyResult<Vec<Finding>> {
+    if let Some(charged) = subject.bytes_to_explain() {
+        let findings = take(py, subject, Extent::Variables, None)?;
+        let explained: usize = findings.iter().map(|it| it.charged_bytes).sum();
+        if explained >= charged && findings.iter().all(|it| it.holder.is_some()) {
+            return Ok(findings);
+        }
+    }
+    take(py, subject, Extent::Heap, None)
+}
+
+/// If `storages` is given, the findings list theirs by id, and it keeps those ids from being reused.
+pub(crate) fn take<'py>(
+    py: Python<'py>,
+    subject: &Subject<'_, 'py>,
+    extent: Extent,
+    storages: Option<&mut Vec<WeakStorage>>,
+) -> PyResult<Vec<Finding>> {
     let _paused = CollectorPaused::new(py);
     // The walk makes Python objects for tensors that had none, and those are not births.
     let _unscoped = Unscoped::enter(py)?;
     let (survivors, serial) = (subject.survivors(&BIRTHS.read(py)), BIRTHS.read(py).serial);
     let globals = match subject {
         Subject::Arena { globals, .. } => globals.as_ref(),
-        Subject::Site(_) => None,
+        Subject::Site(_) | Subject::Process => None,
     };
-    let mut walk = Walk::from_variables(py, globals)?;
-    // What no variable leads to is a root of its own. Those that can pin others are tried first.
-    for must_pin in [true, false] {
-        for &survivor in &survivors {
-            let Some(object) = BIRTHS.read(py).find(py, survivor).map(|found| found.0) else {
-                continue;
-            };
-            let facts = host::facts(&object);
-            let can_pin = facts
-                .is_some_and(|it| it.node().is_some() || it.grad.is_some() || it.base.is_some());
-            if can_pin == must_pin && walk.add_root(&object) {
-                walk.follow_native_references();
-            }
+    let mut walk = roots::walk(py, roots::variables(py, globals)?, extent, None)?;
+    let alive = survivors.into_iter().filter_map(|it| Some(BIRTHS.read(py).find(py, it)?.0));
+    let alive: Vec<_> = alive.collect();
+    let mut wanted: FxHashSet<_> = alive.iter().map(address).collect();
+    roots::add_tensors(&mut walk, alive);
+
+    let objects = || walk.nodes.iter().map(|node| &node.object);
+    if matches!(subject, Subject::Process) {
+        let is_live =
+            |it: &&Bound<PyAny>| is_a(it, &host(py).tensor) && !is_a(it, &host(py).released_tensor);
+        wanted.extend(objects().filter(is_live).map(address));
+    }
+    let owners = objects().filter(|it| training::is_stateful(it)).cloned();
+    let census = Census {
+        subject,
+        wanted,
+        state: training::declared_state(py, owners),
+        serials_per_node: serial as f64 / next_sequence().max(1) as f64,
+    };
+    let (mut patterns, mut devices) = (Patterns::new(&walk), DeviceNames::default());
+    let (mut sightings, mut weak) = (Vec::new(), Vec::new());
+    for (index, node) in walk.nodes.iter().enumerate() {
+        let Some(sighting) = census.sighting(&walk, index, &BIRTHS.read(py)) else { continue };
+        let (holder, device) = (patterns.of(sighting.anchor), devices.of(&node.object));
+        sightings.push(Sighting { holder, device, ..sighting });
+        if storages.is_some() {
+            weak.extend(host::native(&node.object).and_then(WeakStorage::of));
         }
     }
 
-    let state = match subject {
-        Subject::Site(_) => FxHashSet::default(),
-        Subject::Arena { .. } => {
-            let objects = walk.nodes.iter().map(|node| &node.object);
-            training::declared_state(py, objects.filter(|it| training::is_stateful(it)).cloned())
-        }
-    };
-    let is_alive = |survivor: &(usize, u64)| {
-        BIRTHS.read(py).get(survivor.0).is_some_and(|it| it.serial == survivor.1)
-    };
-    let wanted = survivors.into_iter().filter(is_alive).map(|survivor| survivor.0).collect();
-    let census =
-        Census { subject, wanted, serials_per_node: serial as f64 / next_sequence().max(1) as f64 };
-    let mut paths = Paths::new(&walk);
-    let mut sightings = Vec::new();
-    for index in 0..walk.nodes.len() {
-        let sighting = census.sighting(&walk, index, &state, &BIRTHS.read(py));
-        sightings.extend(sighting.map(|it| Sighting { holder: paths.pattern(it.anchor), ..it }));
+    let birth_time =
+        |object: &Bound<PyAny>| census.birth_time(BIRTHS.read(py).get(address(object))?);
+    let is_subject = |address| census.wanted.contains(&address);
+    let groups = leaks::group(&sightings);
+    let mut findings =
+        describe(&walk, &groups, &mut devices, is_subject, &census.state, birth_time);
+    if let Some(storages) = storages {
+        *storages = weak;
+        findings.iter_mut().zip(groups).for_each(|(it, group)| it.storages = group.claims);
     }
-
-    let finding = |group: leaks::Group| {
-        let (first, last) = (group.birth_times.iter().min(), group.birth_times.iter().max());
-        let example = address(&walk.nodes[group.example].object);
-        let stack = BIRTHS.read(py).get(example).and_then(|record| record.stack.clone());
-        Finding {
-            born: group.line.clone().or(group.pinned_line()).as_ref().map(Into::into),
-            pinned_born: group.pinned_line().as_ref().map(Into::into),
-            stack: stack.iter().flatten().map(Into::into).collect(),
-            holder: paths.path(group.example),
-            pinned_by: group.via().map(Into::into),
-            count: group.count,
-            direct_bytes: group.direct_bytes,
-            pinned_count: group.pinned_count,
-            pinned_bytes: group.pinned_bytes,
-            is_state: group.is_state,
-            is_bounded: paths.is_bounded(group.example),
-            bytes_per_pass: None,
-            birth_times: group.birth_times.len(),
-            span: first.zip(last).map_or(0, |(first, last)| last - first),
-        }
-    };
-    Ok(leaks::group(&sightings).into_iter().map(finding).collect())
+    Ok(findings)
 }
 
 impl Subject<'_, '_> {
-    /// Addresses and serials, newest first.
+    /// `None` if there is no telling how much there is to find.
+    fn bytes_to_explain(&self) -> Option<usize> {
+        match self {
+            // Kernels keep workspaces, and the watch needs only the bulk.
+            Self::Site(site) => Some(site.charged_bytes() / 8 * 7),
+            Self::Arena { arena, .. } => {
+                let account = arena.account();
+                Some(account.devices().iter().map(|&device| account.live_on(device)).sum())
+            }
+            Self::Process => None,
+        }
+    }
+
+    /// Addresses and serials.
     fn survivors(&self, births: &Births) -> Vec<(usize, u64)> {
         let handed_on: FxHashSet<_> = match self {
             Self::Arena { arena, .. } => arena.handed_on.borrow().iter().copied().collect(),
-            Self::Site(_) => FxHashSet::default(),
+            Self::Site(_) | Self::Process => FxHashSet::default(),
         };
         let is_wanted = |&(address, record): &(usize, &Record)| match (self, &record.birth) {
             (_, None) => false,
+            (Self::Process, _) => true,
             (Self::Site(site), Some(birth)) => {
                 record.is_survivor && std::ptr::eq(&*birth.site, *site)
             }
@@ -121,10 +148,7 @@ impl Subject<'_, '_> {
                         || handed_on.contains(&(address, record.serial)))
             }
         };
-        let mut found: Vec<_> =
-            births.iter().filter(is_wanted).map(|(address, it)| (address, it.serial)).collect();
-        found.sort_unstable_by_key(|&(_, serial)| std::cmp::Reverse(serial));
-        found
+        births.iter().filter(is_wanted).map(|(address, it)| (address, it.serial)).collect()
     }
 
     /// `Some` if the bytes are the subject's, with the pass that made them where birth times are passes.
@@ -135,34 +159,40 @@ impl Subject<'_, '_> {
                 .filter(|it| std::ptr::eq(it.leftover, site.leftover))
                 .map(|it| Some(it.number)),
             Self::Arena { arena, .. } => charge.is_within(arena.account().id()).then_some(None),
+            Self::Process => Some(None),
         }
     }
 }
 
 impl Census<'_, '_> {
-    fn sighting(
-        &self,
-        walk: &Walk,
-        index: usize,
-        state: &FxHashSet<usize>,
-        births: &Births,
-    ) -> Option<Sighting> {
+    fn birth_time(&self, record: &Record) -> Option<u64> {
+        match self.subject {
+            Subject::Site(site) => {
+                record.birth.as_ref().filter(|it| std::ptr::eq(&*it.site, *site)).map(|it| it.pass)
+            }
+            Subject::Arena { .. } | Subject::Process => Some(record.serial),
+        }
+    }
+
+    /// Its holder and its device are left for the caller, who holds no borrow of `births`.
+    fn sighting(&self, walk: &Walk, index: usize, births: &Births) -> Option<Sighting> {
         let node = &walk.nodes[index];
-        let (object, anchor) = (&node.object, address(&walk.nodes[node.anchor].object));
+        let (object, anchor) = (&node.object, &walk.nodes[node.anchor].object);
         let is_wanted = self.wanted.contains(&address(object));
         let (paid, storage, logical_bytes) = match host::facts(object) {
             Some(facts) if is_wanted || node.via.is_some() => {
-                let paid = facts.with_charge(|charge| self.subject.pays(charge));
+                let charge = facts.with_charge(|it| (self.subject.pays(it), it.bytes()));
+                let (paid, charged) = (charge.map(|it| it.0), charge.map_or(0, |it| it.1));
                 // Outside the pool, a storage is the subject's if the tensor that it came with is.
-                let is_ours = paid.map_or(is_wanted && facts.base.is_none(), |paid| paid.is_some());
-                let storage =
-                    is_ours.then_some(Storage { id: facts.storage, bytes: facts.storage_bytes });
-                (paid.flatten(), storage, facts.logical_bytes())
+                let is_whole = facts.base.is_none() || matches!(self.subject, Subject::Process);
+                let is_ours = paid.map_or(is_wanted && is_whole, |paid| paid.is_some());
+                let storage = Storage { id: facts.storage, bytes: facts.storage_bytes, charged };
+                (paid.flatten(), is_ours.then_some(storage), facts.logical_bytes())
             }
             None if is_wanted => {
-                let bytes =
-                    object.cast::<Handle>().ok()?.get().with_charge(|charge| charge.bytes());
-                (None, bytes.map(|bytes| Storage { id: address(object), bytes }), usize::MAX)
+                let bytes = object.cast::<Handle>().ok()?.get().with_charge(|it| it.bytes());
+                let storage = |bytes| Storage { id: address(object), bytes, charged: bytes };
+                (None, bytes.map(storage), usize::MAX)
             }
             _ => return None,
         };
@@ -170,22 +200,26 @@ impl Census<'_, '_> {
             return None;
         }
         let record = births.get(address(object)).filter(|_| is_wanted);
-        let birth_time = match self.subject {
-            Subject::Site(_) => {
-                record.and_then(|it| it.birth.as_ref()).map(|birth| birth.pass).or(paid.flatten())
+        let birth_time = record.and_then(|it| self.birth_time(it)).or(match self.subject {
+            Subject::Site(_) => paid.flatten(),
+            Subject::Arena { .. } => {
+                node.sequence.map(|it| (it as f64 * self.serials_per_node) as u64)
             }
-            Subject::Arena { .. } => record
-                .map(|it| it.serial)
-                .or(node.sequence.map(|it| (it as f64 * self.serials_per_node) as u64)),
+            Subject::Process => None,
+        });
+        // The watch keeps a buffer and its graph in one group. A report of kinds tells them apart.
+        let has_graph = match self.subject {
+            Subject::Site(_) => host::facts(anchor).is_some_and(|it| it.node().is_some()),
+            Subject::Arena { .. } | Subject::Process => node.via == Some(Via::Graph),
         };
+        let anchors_record = births.get(address(anchor));
+        let anchors_birth = anchors_record.and_then(|record| record.birth.as_ref());
         Some(Sighting {
             anchor: node.anchor,
             holder: 0,
-            anchor_line: births
-                .get(anchor)
-                .and_then(|record| record.birth.as_ref())
-                .map(|birth| birth.line.clone()),
-            is_state: state.contains(&anchor) && node.via != Some(Via::Graph),
+            device: 0,
+            anchor_line: anchors_birth.map(|birth| birth.line.clone()),
+            is_state: self.state.contains(&address(anchor)) && !has_graph,
             via: node.via,
             line: record.and_then(|record| record.birth.as_ref()).map(|birth| birth.line.clone()),
             birth_time,

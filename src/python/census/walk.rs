@@ -1,36 +1,64 @@
 //! Walks the live objects breadth first, so that each object is reached by its shortest path.
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use rustc_hash::FxHashSet;
+use pyo3::types::{PyDict, PyFunction};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::leaks::Via;
-use crate::python::cpython::{address, can_refer, each_referent, is_a};
+use crate::python::cpython::{address, can_refer, class_name, each_referent, is_a, namespaces_of};
 use crate::python::host::{self, host};
 use crate::python::reach::backward::grad_of;
-use crate::python::reach::{
-    GraphNode, Graphs, Variable, globals_of_users_modules, named, variables,
-};
+use crate::python::reach::{GraphNode, Graphs};
 use crate::sys::object::to_python;
 
+#[derive(Clone)]
 pub(super) struct Node<'py> {
     pub(super) object: Bound<'py, PyAny>,
     /// A root is its own parent.
     pub(super) parent: usize,
+    /// How the parent holds it, unless that is by a Python reference.
+    pub(super) link: Option<Via>,
     /// The last object on the path that Python code can refer to by itself.
     pub(super) anchor: usize,
+    /// The weightiest link between the anchor and it.
     pub(super) via: Option<Via>,
     /// The sequence number of the autograd node that it is, or that saved it.
     pub(super) sequence: Option<u64>,
-    graph_node: Option<GraphNode<'py>>,
+    pub(super) graph_node: Option<GraphNode<'py>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Root {
+    pub(super) name: String,
+    /// The address of the running function's code, if the root is one of its variables.
+    pub(super) code: Option<usize>,
+}
+
+/// An edge of an anchor's graph to a leaf tensor, or to the cast that autocast keeps for one.
+pub(super) struct Use {
+    pub(super) anchor: usize,
+    pub(super) target: usize,
+}
+
+/// An object whose holders are wanted. The walk never goes through it.
+pub(super) struct Target<'py> {
+    pub(super) address: usize,
+    /// One for each reference to it.
+    pub(super) arrivals: Vec<Node<'py>>,
+    /// Every named root, those that the walk had seen before included.
+    pub(super) names: Vec<(usize, Root)>,
 }
 
 pub(super) struct Walk<'py> {
-    py: Python<'py>,
+    pub(super) py: Python<'py>,
     pub(super) nodes: Vec<Node<'py>>,
     /// By node. A root without a name is held by native code.
-    pub(super) root_names: rustc_hash::FxHashMap<usize, String>,
+    pub(super) roots: FxHashMap<usize, Root>,
+    pub(super) uses: Vec<Use>,
+    pub(super) target: Option<Target<'py>>,
     seen: FxHashSet<usize>,
+    /// Classes, modules and globals lead everywhere. They wait here, with the node that led to each.
+    waiting: Option<FxHashMap<usize, (Bound<'py, PyAny>, usize)>>,
     /// How many nodes have had their Python references followed, and their native ones.
     followed: usize,
     followed_natively: usize,
@@ -40,41 +68,54 @@ pub(super) struct Walk<'py> {
 }
 
 impl<'py> Walk<'py> {
-    pub(super) fn from_variables(
-        py: Python<'py>,
-        globals: Option<&Bound<'py, PyDict>>,
-    ) -> PyResult<Self> {
-        let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
+    pub(super) fn new(modules: &Bound<'py, PyDict>, target: Option<usize>) -> PyResult<Self> {
         let array = modules.get_item("numpy")?.and_then(|numpy| numpy.getattr("ndarray").ok());
-        let array =
-            array.and_then(|class| Some((class.clone().unbind(), class.getattr("base").ok()?)));
-        let (nodes, root_names, seen) = Default::default();
-        let graphs = Graphs::default();
-        let mut walk =
-            Self { py, nodes, root_names, seen, followed: 0, followed_natively: 0, array, graphs };
+        Ok(Self {
+            py: modules.py(),
+            nodes: Vec::new(),
+            roots: FxHashMap::default(),
+            uses: Vec::new(),
+            target: target.map(|address| Target {
+                address,
+                arrivals: Vec::new(),
+                names: Vec::new(),
+            }),
+            seen: FxHashSet::default(),
+            waiting: Some(FxHashMap::default()),
+            followed: 0,
+            followed_natively: 0,
+            array: array
+                .and_then(|class| Some((class.clone().unbind(), class.getattr("base").ok()?))),
+            graphs: Graphs::default(),
+        })
+    }
 
-        let mut roots = variables(py)?;
-        roots.extend(globals.map(|globals| named(globals, true)).unwrap_or_default());
-        // A path through a module leads everywhere, so those are tried only after the user's names.
-        let is_module = |it: &Variable| it.object.is_instance_of::<PyModule>();
-        let (users, others): (Vec<_>, Vec<_>) =
-            roots.into_iter().partition(|it| it.is_users && !is_module(it));
-        for variables in [users, globals_of_users_modules(&modules), named(&modules, false), others]
-        {
-            for Variable { object, name, .. } in variables {
-                if walk.add_root(&object) {
-                    walk.root_names.insert(walk.nodes.len() - 1, name);
-                }
-            }
-            walk.follow_python_references();
-        }
-        walk.follow_native_references();
-        Ok(walk)
+    pub(super) fn has_seen(&self, object: &Bound<'py, PyAny>) -> bool {
+        self.seen.contains(&address(object))
     }
 
     /// Says whether the object is new to the walk.
-    pub(super) fn add_root(&mut self, object: &Bound<'py, PyAny>) -> bool {
-        self.add(object, self.nodes.len(), None)
+    pub(super) fn add_root(&mut self, object: &Bound<'py, PyAny>, root: Option<Root>) -> bool {
+        if let Some(target) = &mut self.target {
+            target.names.extend(root.clone().map(|root| (address(object), root)));
+            if address(object) == target.address {
+                return false;
+            }
+        }
+        let index = self.nodes.len();
+        let is_new = self.add(object, index, None);
+        self.roots.extend(root.filter(|_| is_new).map(|root| (index, root)));
+        is_new
+    }
+
+    /// Goes on through the classes, modules and globals that no root has named.
+    pub(super) fn follow_what_waits(&mut self) {
+        let mut waiting: Vec<_> = self.waiting.take().unwrap_or_default().into_values().collect();
+        waiting.sort_by_key(|&(_, parent)| parent);
+        for (object, parent) in waiting {
+            self.add(&object, parent, None);
+        }
+        self.follow_python_references();
     }
 
     /// What Python code refers to directly is always found first.
@@ -99,6 +140,28 @@ impl<'py> Walk<'py> {
         }
     }
 
+    pub(super) fn follow_python_references(&mut self) {
+        while let Some(node) = self.nodes.get(self.followed) {
+            let (object, parent) = (node.object.clone(), self.followed);
+            let class = object.get_type_ptr() as usize;
+            let namespaces =
+                object.cast::<PyFunction>().ok().map(namespaces_of).unwrap_or_default();
+            each_referent(&object, |referent| {
+                let it = address(referent);
+                let leads_everywhere = it == class
+                    || namespaces.contains(&it)
+                    || referent.is_instance_of::<PyModule>();
+                match &mut self.waiting {
+                    Some(waiting) if leads_everywhere => {
+                        waiting.entry(it).or_insert_with(|| (referent.clone(), parent));
+                    }
+                    _ => _ = self.add(referent, parent, None),
+                }
+            });
+            self.followed += 1;
+        }
+    }
+
     fn follow_tensor(&mut self, index: usize, object: &Bound<'py, PyAny>) {
         let Some(facts) = host::facts(object) else { return };
         for (related, via) in [(facts.base, Via::View), (grad_of(object, &facts), Via::Grad)] {
@@ -111,14 +174,6 @@ impl<'py> Walk<'py> {
         }
     }
 
-    fn follow_python_references(&mut self) {
-        while let Some(node) = self.nodes.get(self.followed) {
-            let (object, parent) = (node.object.clone(), self.followed);
-            each_referent(&object, |referent| _ = self.add(referent, parent, None));
-            self.followed += 1;
-        }
-    }
-
     fn array_base(&self, object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
         let (_, base) = self.array.as_ref().filter(|(class, _)| is_a(object, class))?;
         base.call_method1(pyo3::intern!(self.py, "__get__"), (object,)).ok()
@@ -126,32 +181,40 @@ impl<'py> Walk<'py> {
 
     /// A node that Python code has a name for was seen as a plain object, so it is keyed apart.
     fn add_graph_node(&mut self, node: GraphNode<'py>, parent: usize) {
-        if self.seen.insert(address(&node.object) + 1) {
-            self.seen.insert(address(&node.object));
-            let (facts, object) = (node.edge.facts(), node.object.clone());
-            let sequence = facts.leaf().is_none().then_some(facts.sequence);
-            let (anchor, via) = (self.nodes[parent].anchor, Some(Via::Graph));
-            self.nodes.push(Node { object, parent, anchor, via, sequence, graph_node: Some(node) });
+        let (facts, object, anchor) =
+            (node.edge.facts(), node.object.clone(), self.nodes[parent].anchor);
+        let cast = || (class_name(&object) == "ToCopyBackward0").then_some(facts.id);
+        self.uses.extend(facts.leaf().or_else(cast).map(|target| Use { anchor, target }));
+        if self.seen.insert(address(&object) + 1) {
+            self.seen.insert(address(&object));
+            let (sequence, via) =
+                (facts.leaf().is_none().then_some(facts.sequence), Some(Via::Graph));
+            let graph_node = Some(node);
+            self.nodes.push(Node { object, parent, link: via, anchor, via, sequence, graph_node });
         }
     }
 
-    fn add(&mut self, object: &Bound<'py, PyAny>, parent: usize, via: Option<Via>) -> bool {
+    fn add(&mut self, object: &Bound<'py, PyAny>, parent: usize, link: Option<Via>) -> bool {
         let is_array = || self.array.as_ref().is_some_and(|(class, _)| is_a(object, class));
-        if !(can_refer(object) || is_array()) || !self.seen.insert(address(object)) {
+        let target = self.target.as_mut().filter(|target| target.address == address(object));
+        if target.is_none()
+            && !((can_refer(object) || is_array()) && self.seen.insert(address(object)))
+        {
             return false;
         }
         let above = self.nodes.get(parent);
         let (via, sequence) =
-            (via.max(above.and_then(|it| it.via)), above.and_then(|it| it.sequence));
+            (link.max(above.and_then(|it| it.via)), above.and_then(|it| it.sequence));
         let anchor = above.filter(|_| via.is_some()).map_or(self.nodes.len(), |it| it.anchor);
-        self.nodes.push(Node {
-            object: object.clone(),
-            parent,
-            anchor,
-            via,
-            sequence,
-            graph_node: None,
-        });
+        let node =
+            Node { object: object.clone(), parent, link, anchor, via, sequence, graph_node: None };
+        target.map_or(&mut self.nodes, |target| &mut target.arrivals).push(node);
         true
+    }
+
+    /// The node, then each one above it.
+    pub(super) fn ancestry(&self, node: usize) -> impl Iterator<Item = usize> {
+        let parent = |&node: &usize| Some(self.nodes[node].parent).filter(|&it| it != node);
+        std::iter::successors(Some(node), parent)
     }
 }

@@ -1,64 +1,112 @@
-//! Leak watch: looks closer when what a line's passes leave behind keeps growing.
+//! Leak watch: takes a census when a line's survivors keep growing, or the whole process does.
+//!
+//! The package judges what it finds, and warns.
 
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
+use pyo3::types::PyDict;
 
 use super::survey::{self, Subject};
-use crate::leaks::{LEAK_BYTES, LEAK_PASSES};
+use crate::leaks::Look;
+use crate::os::resident::resident_bytes;
+use crate::pool;
 use crate::python::cpython::collector_is_enabled;
-use crate::python::host::{Finding, callbacks};
-use crate::python::tracking::{Arena, Site};
+use crate::python::host::{Alarm, Next, Sign, callbacks};
+use crate::python::tracking::{Arena, BIRTHS, Purpose, looks};
 
 /// Call it once the arena has closed.
 #[inline]
 pub(crate) fn after_pass(py: Python<'_>, arena: &Arena) -> PyResult<()> {
-    let is_due = arena.site.growth.borrow_mut().observe(arena.site.level());
-    if is_due { look(py, arena) } else { Ok(()) }
+    let site = &*arena.site;
+    if site.growth.borrow_mut().observe(site.level()) {
+        look_at_survivors(py, arena)?;
+    }
+    let wants_sample = site.climb.borrow_mut().wants_sample(site.passes.get());
+    if wants_sample { sample_process(py, arena) } else { Ok(()) }
+}
+
+/// Resident bytes that the pool does not hold. It is negative if many of the pool's are untouched.
+pub(crate) fn outside_pool() -> Option<isize> {
+    Some(resident_bytes()? as isize - pool::reserved_bytes() as isize)
 }
 
 #[cold]
-fn look(py: Python<'_>, arena: &Arena) -> PyResult<()> {
+fn look_at_survivors(py: Python<'_>, arena: &Arena) -> PyResult<()> {
     let site = &*arena.site;
-    if collector_is_enabled(py) {
-        py.import("gc")?.call_method0("collect")?;
-    }
-    let persists = site.growth.borrow_mut().persists(site.level());
-    if !persists || site.has_warned.get() {
+    // The layers of one forward pass are many passes of an arena that is inside a module.
+    if let Some(call) = module_call(py)?
+        && !site.growth.borrow_mut().has_risen_in_enough_calls(call)
+    {
         return Ok(());
     }
-    let leaks = growing(site, survey::take(py, &Subject::Site(site))?);
-    let bytes: usize = leaks.iter().map(|it| it.direct_bytes + it.pinned_bytes).sum();
-    // The census cannot see all that the pool counted, such as a kernel's caches.
-    if bytes >= LEAK_BYTES / 4 * 3 && !site.has_warned.replace(true) {
-        callbacks(py).warn_leak(py, leaks, (&site.line).into(), arena.options.name.as_deref())?;
+    collect_garbage(py)?;
+    let persists = site.growth.borrow_mut().persists(site.level());
+    if persists && judge(py, arena, Sign::Survivors)? == Next::LookSoon {
+        site.growth.borrow_mut().look_again_soon();
     }
     Ok(())
 }
 
-/// A group grows if it dates from many passes. One that each pass replaces, as a KV cache is,
-/// grows only if it has more members than at the last census.
-fn growing(site: &Site, mut findings: Vec<Finding>) -> Vec<Finding> {
-    let (pass, mut counts) = (site.passes.get(), FxHashMap::default());
-    findings.iter().for_each(|it| *counts.entry(it.born.clone()).or_insert(0) += it.count);
-    let last = site.last_census.take();
-    if last.is_none() {
-        site.growth.borrow_mut().look_again_soon();
+#[cold]
+fn sample_process(py: Python<'_>, arena: &Arena) -> PyResult<()> {
+    let (site, pass) = (&*arena.site, arena.site.passes.get());
+    if site.has_warned.get() || arena.options.purpose != Purpose::Ordinary {
+        return Ok(());
     }
-    for finding in findings.iter_mut().filter(|finding| !finding.is_bounded) {
-        let bytes = finding.direct_bytes + finding.pinned_bytes;
-        finding.bytes_per_pass = match &last {
-            _ if finding.birth_times >= LEAK_PASSES => Some(bytes / (finding.span as usize + 1)),
-            Some((then, before)) => {
-                let before = before.get(&finding.born);
-                let gained =
-                    before.map_or(0, |before| counts[&finding.born].saturating_sub(*before));
-                (gained >= LEAK_PASSES)
-                    .then(|| bytes / finding.count * gained / (pass - then).max(1) as usize)
-            }
-            None => None,
-        };
+    let Some(bytes) = resident_bytes() else { return Ok(()) };
+    if site.first_measure.get().is_none() {
+        let outside = bytes as isize - pool::reserved_bytes() as isize;
+        site.first_measure.set(Some((BIRTHS.read(py).serial, outside)));
     }
-    site.last_census.set(Some((pass, counts)));
-    findings.retain(|finding| finding.bytes_per_pass.is_some());
-    findings
+    if !site.climb.borrow_mut().has_risen(pass, bytes) {
+        return Ok(());
+    }
+    let call = module_call(py)?;
+    let look = site.climb.borrow_mut().step(pass, bytes, call);
+    let Some(look) = look else { return Ok(()) };
+    collect_garbage(py)?;
+    judge(py, arena, if look == Look::First { Sign::Climb } else { Sign::LongClimb })?;
+    site.climb.borrow_mut().rebase(pass, resident_bytes().unwrap_or(bytes));
+    Ok(())
+}
+
+/// The number of the outermost module call that this thread is in.
+fn module_call(py: Python<'_>) -> PyResult<Option<u64>> {
+    if looks::is_in_module_call(py) { callbacks(py).module_call(py) } else { Ok(None) }
+}
+
+fn collect_garbage(py: Python<'_>) -> PyResult<()> {
+    if collector_is_enabled(py) {
+        py.import("gc")?.call_method0("collect")?;
+    }
+    Ok(())
+}
+
+fn judge(py: Python<'_>, arena: &Arena, sign: Sign) -> PyResult<Next> {
+    let (site, account) = (&*arena.site, arena.account());
+    // It is set meanwhile, so that two threads do not both warn.
+    if site.has_warned.get() || site.is_judging.replace(true) {
+        return Ok(Next::Wait);
+    }
+    let alarm = Alarm {
+        sign,
+        arena: (&site.line).into(),
+        name: arena.options.name.as_deref().map(Into::into),
+        passes: site.passes.get(),
+        frees_graphs: arena.options.free_graphs,
+        had_temporaries: account
+            .devices()
+            .iter()
+            .any(|&it| account.peak_on(it) > account.live_on(it)),
+        measured_since: site.first_measure.get().map_or(0, |(births, _)| births),
+        outside_pool: site.first_measure.get().map(|(_, bytes)| bytes).zip(outside_pool()),
+    };
+    let subject = if sign == Sign::Survivors { Subject::Site(site) } else { Subject::Process };
+    let next = survey::take_fully(py, &subject).and_then(|findings| {
+        let notes = site.notes.get_or_init(|| PyDict::new(py).unbind());
+        callbacks(py).judge_watch(py, alarm, findings, notes.bind(py))
+    });
+    // A filter may have made an error of the warning.
+    site.has_warned.set(!matches!(next, Ok(Next::Wait | Next::LookSoon)));
+    site.is_judging.set(false);
+    next
 }

@@ -1,10 +1,11 @@
 //! Looks into objects without running any Python code.
 
-use std::ffi::{c_int, c_ulong, c_void};
+use std::borrow::Cow;
+use std::ffi::{CStr, c_int, c_ulong, c_void};
 
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyFunction};
 
 unsafe extern "C" {
     fn ta_instance_dict(object: *mut PyObject) -> *mut *mut PyObject;
@@ -32,6 +33,19 @@ pub(crate) fn is_a<T>(object: &Bound<'_, PyAny>, class: &Py<T>) -> bool {
 fn has_flag(object: &Bound<'_, PyAny>, flags: c_ulong) -> bool {
     // SAFETY: an object keeps its type alive.
     unsafe { ffi::PyType_GetFlags(object.get_type_ptr()) & flags != 0 }
+}
+
+/// The name of the object's class, which for one written in C includes its module.
+pub(crate) fn class_name<'a>(object: &'a Bound<'_, PyAny>) -> Cow<'a, str> {
+    // SAFETY: the object keeps its class alive, and callers run no code that could rename it.
+    unsafe { CStr::from_ptr((*object.get_type_ptr()).tp_name) }.to_string_lossy()
+}
+
+/// The addresses of a function's globals and builtins.
+pub(crate) fn namespaces_of(function: &Bound<'_, PyFunction>) -> [usize; 2] {
+    let py = function.py();
+    [pyo3::intern!(py, "__globals__"), pyo3::intern!(py, "__builtins__")]
+        .map(|name| function.getattr(name).map_or(0, |namespace| address(&namespace)))
 }
 
 /// Whether the collector can see into the object.
@@ -78,7 +92,7 @@ pub(crate) unsafe fn revive(py: Python<'_>, address: usize) -> Option<Bound<'_, 
 }
 
 pub(crate) struct Field<'py> {
-    pub(crate) name: &'py std::ffi::CStr,
+    pub(crate) name: &'py CStr,
     pub(super) place: *mut *mut PyObject,
     /// Declared with `__slots__`, not by C code.
     pub(super) is_slot: bool,
@@ -97,7 +111,7 @@ pub(crate) fn fields<'a>(object: &'a Bound<'_, PyAny>) -> Vec<Field<'a>> {
             while let Some(definition) = member.as_ref().filter(|member| !member.name.is_null()) {
                 if matches!(definition.type_code, OBJECT | ffi::Py_T_OBJECT_EX) {
                     found.push(Field {
-                        name: std::ffi::CStr::from_ptr(definition.name),
+                        name: CStr::from_ptr(definition.name),
                         place: object.as_ptr().byte_offset(definition.offset).cast(),
                         is_slot: is_heap_type && definition.type_code == ffi::Py_T_OBJECT_EX,
                     });
@@ -121,6 +135,10 @@ impl Field<'_> {
 #[inline]
 pub(crate) fn is_of_collected_class(object: &Bound<'_, PyAny>) -> bool {
     has_flag(object, ffi::Py_TPFLAGS_HAVE_GC)
+}
+
+pub(super) fn is_of_heap_class(object: &Bound<'_, PyAny>) -> bool {
+    has_flag(object, ffi::Py_TPFLAGS_HEAPTYPE)
 }
 
 /// A list, tuple, dictionary or set, subclasses included, or a closure's cell.

@@ -9,15 +9,24 @@ use pyo3::types::{PyDict, PyFrame};
 use super::code::Origin;
 use super::frame::{CallId, Frame, ThisThread};
 use super::gil::CollectorPaused;
-use super::object::each_referent;
+use super::object::{address, class_name, each_referent, is_of_heap_class};
+use crate::leaks::Line;
 
 /// What a frame held at one moment.
 pub(crate) struct FrameSnapshot<'py> {
     pub(crate) origin: Origin,
-    /// A cell is given as its contents.
-    pub(crate) variables: Vec<(Rc<str>, Bound<'py, PyAny>)>,
+    /// The address of its code.
+    pub(crate) code: usize,
+    pub(crate) variables: Vec<Local<'py>>,
     /// The names of a module or class body, then the globals.
     pub(crate) namespaces: Vec<Bound<'py, PyDict>>,
+}
+
+pub(crate) struct Local<'py> {
+    pub(crate) name: Rc<str>,
+    /// A cell is given as its contents, and its own address.
+    pub(crate) object: Bound<'py, PyAny>,
+    pub(crate) cell: Option<usize>,
 }
 
 impl<'py> FrameSnapshot<'py> {
@@ -25,9 +34,11 @@ impl<'py> FrameSnapshot<'py> {
         let (code, mut variables) = (frame.code(py)?, Vec::new());
         for slot in 0..code.slots() {
             let Some(variable) = frame.variable(py, slot) else { continue };
-            let mut add =
-                |it: &Bound<'py, PyAny>| variables.push((code.slot_name(slot), it.clone()));
-            if code.is_cell(slot) {
+            let cell = code.is_cell(slot).then(|| address(&variable.object));
+            let mut add = |it: &Bound<'py, PyAny>| {
+                variables.push(Local { name: code.slot_name(slot), object: it.clone(), cell });
+            };
+            if cell.is_some() {
                 each_referent(&variable.object, add)
             } else {
                 add(&variable.object)
@@ -35,7 +46,7 @@ impl<'py> FrameSnapshot<'py> {
         }
         let namespaces = [frame.names(py).filter(|_| !code.is_function()), frame.globals(py)];
         let namespaces = namespaces.into_iter().flatten().map(|it| it.to_owned()).collect();
-        Some(Self { origin: code.origin(), variables, namespaces })
+        Some(Self { origin: code.origin(), code: code.address(), variables, namespaces })
     }
 }
 
@@ -44,6 +55,37 @@ pub(crate) fn finished_frame<'py>(object: &Bound<'py, PyFrame>) -> Option<FrameS
     // SAFETY: a finished function makes no progress, and any other is only asked whether it is one.
     let frame = Some(unsafe { Frame::of(object) }).filter(|frame| frame.has_finished())?;
     FrameSnapshot::of(object.py(), frame)
+}
+
+/// The frame of a generator or a coroutine, and the attribute that gives it.
+pub(crate) fn suspended_frame<'py>(
+    object: &Bound<'py, PyAny>,
+) -> Option<(&'static str, FrameSnapshot<'py>)> {
+    // A class of the user's may have one of these names too.
+    let attribute = match &*(!is_of_heap_class(object)).then(|| class_name(object))? {
+        "generator" => "gi_frame",
+        "coroutine" => "cr_frame",
+        "async_generator" => "ag_frame",
+        _ => return None,
+    };
+    let frame = object.getattr(attribute).ok()?.cast_into::<PyFrame>().ok()?;
+    // SAFETY: the GIL is held until the snapshot is made, so the function makes no progress.
+    Some((attribute, FrameSnapshot::of(object.py(), unsafe { Frame::of(&frame) })?))
+}
+
+/// Whether this thread is inside a function with one of these names. It makes no Python object.
+pub(crate) fn is_inside(py: Python<'_>, functions: &[&str]) -> bool {
+    let mut running = ThisThread::attached(py).frames().filter_map(|frame| frame.code(py));
+    running.any(|code| functions.contains(&code.function()))
+}
+
+/// The [operands](Frame::operands) of every running function, each with the line that uses it.
+pub(crate) fn stack_values(py: Python<'_>) -> PyResult<Vec<(usize, Line)>> {
+    let by_frame = read_stacks(py, |frame, _| {
+        let line = frame.code(py)?.line(frame.position());
+        Some(frame.operands(py).map(|operand| (operand, line.clone())).collect::<Vec<_>>())
+    });
+    Ok(by_frame?.concat())
 }
 
 /// The frames of every thread: this one's first, and each from the innermost outwards.

@@ -1,8 +1,10 @@
 //! The package's functions that build errors and warnings, each with its signature.
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use super::values::{Fate, Finding, HandleEnd, ReleaseRecord, SourceLine};
+use super::findings::{Alarm, Finding, Next};
+use super::values::{Fate, HandleEnd, ReleaseRecord, SourceLine};
 
 /// What a callback's result can be turned into.
 trait Returned: Sized {
@@ -28,6 +30,18 @@ impl Returned for PyResult<Option<Py<PyAny>>> {
     }
 }
 
+impl Returned for PyResult<Option<u64>> {
+    fn from_call(result: PyResult<Bound<'_, PyAny>>) -> Self {
+        result?.extract()
+    }
+}
+
+impl Returned for PyResult<Next> {
+    fn from_call(result: PyResult<Bound<'_, PyAny>>) -> Self {
+        Ok(result?.extract()?)
+    }
+}
+
 macro_rules! callbacks {
     ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
         /// Mirrors `_Callbacks` in `_native.pyi`. One that is missing fails the import.
@@ -50,7 +64,10 @@ callbacks! {
     fn freed_graph_error(arena: SourceLine) -> PyErr;
     fn closed_error(label: &str, made: SourceLine, how: HandleEnd, end: SourceLine) -> PyErr;
     fn warn_unclosed(label: &str, made: SourceLine, fate: Fate) -> PyResult<()>;
-    fn warn_leak(findings: Vec<Finding>, arena: SourceLine, name: Option<&str>) -> PyResult<()>;
+    /// Warns if the findings have grown. `notes` is where it remembers its last look at this line.
+    fn judge_watch(alarm: Alarm, findings: Vec<Finding>, notes: &Bound<'_, PyDict>) -> PyResult<Next>;
+    /// A number for the outermost module call that this thread is in.
+    fn module_call() -> PyResult<Option<u64>>;
     /// Warns at most once for each line.
     fn warn_once(text: &str, line: SourceLine) -> PyResult<()>;
     /// Marks a tensor that a real run would have released, so that using it warns.

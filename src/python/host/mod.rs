@@ -4,11 +4,18 @@
 
 mod callbacks;
 mod errors;
+mod findings;
 mod lent;
 mod tensors;
 mod values;
 
 pub(crate) use errors::{ArenaError, OutOfMemoryError, OwnershipError, WrongThreadError};
+pub(crate) use findings::{Alarm, Finding, Next, Sign};
 pub(crate) use lent::{Host, callbacks, connect, host, is_container};
 pub(crate) use tensors::{existing_object, facts, native};
-pub(crate) use values::{Cause, Fate, Finding, HandleEnd, ReleaseRecord, SourceLine, add_classes};
+pub(crate) use values::{Cause, Fate, HandleEnd, ReleaseRecord, SourceLine};
+
+pub(crate) fn add_classes(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    findings::add_classes(module)?;
+    values::add_classes(module)
+}

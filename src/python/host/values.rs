@@ -4,14 +4,12 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
-use crate::leaks::{Line, Via};
+use crate::leaks::Line;
 
-pub(crate) fn add_classes(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(super) fn add_classes(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Cause>()?;
     module.add_class::<Fate>()?;
-    module.add_class::<Finding>()?;
     module.add_class::<HandleEnd>()?;
-    module.add_class::<PinnedBy>()?;
     module.add_class::<ReleaseRecord>()
 }
 
@@ -82,27 +80,6 @@ pub(crate) enum Fate {
     Leaked,
 }
 
-/// [`Via`], for Python.
-#[pyclass(frozen, eq, hash, rename_all = "SCREAMING_SNAKE_CASE", module = "torcharena._native")]
-#[derive(Clone, Copy, PartialEq, Hash)]
-pub(crate) enum PinnedBy {
-    View,
-    Numpy,
-    Grad,
-    Graph,
-}
-
-impl From<Via> for PinnedBy {
-    fn from(via: Via) -> Self {
-        match via {
-            Via::View => Self::View,
-            Via::NumPy => Self::Numpy,
-            Via::Grad => Self::Grad,
-            Via::Graph => Self::Graph,
-        }
-    }
-}
-
 /// What the error about a released tensor says.
 #[pyclass(frozen, get_all, module = "torcharena._native")]
 pub(crate) struct ReleaseRecord {
@@ -113,26 +90,4 @@ pub(crate) struct ReleaseRecord {
     pub(crate) cause: Cause,
     /// The local that held it.
     pub(crate) variable: Option<String>,
-}
-
-/// One group of live tensors that a census found.
-#[pyclass(frozen, get_all, module = "torcharena._native")]
-#[derive(Clone)]
-pub(crate) struct Finding {
-    pub(crate) born: Option<SourceLine>,
-    pub(crate) pinned_born: Option<SourceLine>,
-    pub(crate) stack: Vec<SourceLine>,
-    pub(crate) holder: Option<String>,
-    pub(crate) pinned_by: Option<PinnedBy>,
-    pub(crate) count: usize,
-    pub(crate) direct_bytes: usize,
-    pub(crate) pinned_count: usize,
-    pub(crate) pinned_bytes: usize,
-    pub(crate) is_state: bool,
-    /// Its holder stops growing by itself.
-    pub(crate) is_bounded: bool,
-    /// At how many distinct times its tensors were born, and the distance from first to last.
-    pub(crate) birth_times: usize,
-    pub(crate) span: u64,
-    pub(crate) bytes_per_pass: Option<usize>,
 }

@@ -6,9 +6,9 @@ use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::arena::Arena;
-use super::current;
 use super::membership::{Escapees, List, Membership};
 use super::site::Site;
+use super::{current, looks};
 use crate::leaks::Line;
 use crate::python::cpython::{self, AnyThreadWithGil, Gil};
 use crate::scope::bump;
@@ -63,7 +63,8 @@ pub(crate) unsafe fn record_birth(py: Python<'_>, address: usize, is_handle: boo
     let stack = recorder.filter(|recorder| recorder.stacks).map(|_| cpython::user_stack(py));
     bump(&arena.ledger.born);
     let mut births = BIRTHS.write(py);
-    let census_is_due = recorder.is_some_and(|recorder| recorder.sample(births.records.len()));
+    let census_is_due = recorder
+        .is_some_and(|it| it.sample(births.records.len()) | looks::is_due(py, births.serial));
     births.handles += usize::from(is_handle);
     births.insert(address, arena, Record { birth, stack, is_handle, ..Record::default() });
     census_is_due

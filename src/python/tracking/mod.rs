@@ -10,6 +10,7 @@ pub(crate) mod current;
 pub(crate) mod generation;
 pub(crate) mod hooks;
 pub(crate) mod loans;
+pub(crate) mod looks;
 mod membership;
 mod options;
 mod profile;

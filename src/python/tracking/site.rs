@@ -1,19 +1,17 @@
 //! What all the passes of one `with` line share.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::budget::Leftover;
-use crate::leaks::{Growth, Level, Line};
+use crate::leaks::{Climb, Growth, Level, Line};
 use crate::python::cpython::{AnyThreadWithGil, Gil};
-use crate::python::host::SourceLine;
 use crate::spill::Lessons;
-
-type CountsByLine = FxHashMap<Option<SourceLine>, usize>;
 
 pub(crate) struct Site {
     pub(crate) line: Line,
@@ -25,8 +23,12 @@ pub(crate) struct Site {
     pub(super) survivors: Cell<usize>,
     pub(super) unpooled_bytes: Cell<usize>,
     pub(crate) growth: RefCell<Growth>,
-    /// The pass of the last census, and how many survivors it found from each line.
-    pub(crate) last_census: Cell<Option<(u64, CountsByLine)>>,
+    pub(crate) climb: RefCell<Climb>,
+    /// The count of births, and the resident bytes outside the pool, when those were first read.
+    pub(crate) first_measure: Cell<Option<(u64, isize)>>,
+    /// What the package remembers of the leak watch's censuses. Dropping it runs no finalizer.
+    pub(crate) notes: OnceCell<Py<PyDict>>,
+    pub(crate) is_judging: Cell<bool>,
     pub(crate) has_warned: Cell<bool>,
 }
 
@@ -56,9 +58,15 @@ impl Site {
     /// What earlier passes have left alive.
     #[inline]
     pub(crate) fn level(&self) -> Level {
-        let [blocks, bytes] = [&self.leftover.blocks, &self.leftover.bytes]
-            .map(|it| it.load(Relaxed).max(0) as usize);
-        Level { survivors: self.survivors.get() + blocks, bytes: bytes + self.unpooled_bytes.get() }
+        let blocks = self.leftover.blocks.load(Relaxed).max(0) as usize;
+        let bytes = self.charged_bytes() + self.unpooled_bytes.get();
+        Level { survivors: self.survivors.get() + blocks, bytes }
+    }
+
+    /// The part of that which is in accounts, on all devices.
+    #[inline]
+    pub(crate) fn charged_bytes(&self) -> usize {
+        self.leftover.bytes.load(Relaxed).max(0) as usize
     }
 }
 
@@ -84,7 +92,10 @@ impl Sites {
             survivors: Cell::new(0),
             unpooled_bytes: Cell::new(0),
             growth: RefCell::default(),
-            last_census: Cell::new(None),
+            climb: RefCell::default(),
+            first_measure: Cell::new(None),
+            notes: OnceCell::new(),
+            is_judging: Cell::new(false),
             has_warned: Cell::new(false),
         });
         self.by_line.insert(line.id, site.clone());

@@ -13,3 +13,4 @@
 #include "spill.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"
+#include "weak_storage.cpp"

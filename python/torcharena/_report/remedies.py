@@ -1,0 +1,78 @@
+"""What to do about a leak. A remedy is given only for a cause that the census has seen."""
+
+from .._loader.extension import native
+from .growth import LEAK_STEPS, is_mostly_graph
+
+REMEDIES = {
+    "atexit": "atexit holds it until the program ends. Call atexit.unregister() when you are done.",
+    "cache": "An lru_cache holds it. Give the cache a small maxsize, or call its cache_clear().",
+    "cycle": "itertools.cycle saves every item of its first lap. Loop over the source instead.",
+    "drop": "Drop the reference when you are done with it.",
+    "drop or keep": "Drop the reference when you are done with it, "
+    "or keep() it if it is meant to stay.",
+    "garbage": "Only a reference cycle holds it. Break the cycle, or call gc.collect().",
+    "grad": "It holds its gradient. Set .grad to None when you are done with it.",
+    "grad graph": "Its .grad has a graph, as after backward(create_graph=True). "
+    "Use torch.autograd.grad, or set .grad to None.",
+    "graph": "It holds an autograd graph. Store .detach() or .item().",
+    "graph and view": "It holds an autograd graph, and a small view pins its whole base. "
+    "Store .detach().clone().",
+    "graph in place": "It holds an autograd graph that each in-place change extends. "
+    "Call .detach() or .item() on what you add to it or write into it.",
+    "hook": "A hook was never removed. Call .remove() on the handle that registering it returned.",
+    "native": "No Python object refers to it. Have the native code that it was passed to let go.",
+    "numpy": "A NumPy array pins the tensor that it came from. Store a .copy() of it.",
+    "output": "IPython keeps the result of each cell. End the cell with a semicolon.",
+    "state": "Parameters keep being added. Delete the modules that you are done with.",
+    "swelling": "It is replaced by ever larger tensors. "
+    "Keep only the part or the total that you need.",
+    "traceback": "A stored exception holds the variables of its frames. "
+    "Store its text, or call traceback.clear_frames(error.__traceback__).",
+    "view": "A small view pins its whole base, as a deep copy of one does. Store a .clone() of it.",
+}
+FREE_GRAPHS = " Or pass free_graphs=True."
+
+# What a path has in it when it runs through one of these holders.
+_HOLDERS = {
+    "<atexit callback>": "atexit",
+    "_hooks[": "hook",
+    "<itertools.cycle": "cycle",
+    "<lru_cache>": "cache",
+    "<garbage cycle>": "garbage",
+}
+_PINS = {native.PinnedBy.VIEW: "view", native.PinnedBy.NUMPY: "numpy", native.PinnedBy.GRAD: "grad"}
+
+
+def remedy(found: native.Finding, *, may_free_graphs: bool = False, swells: bool = False) -> str:
+    """`may_free_graphs`: an arena without that flag made it. `swells`: it grew in size alone."""
+    cause = _cause(found, swells)
+    # The flag frees the graphs of what a pass made, and not of what it changed.
+    flag_cures = may_free_graphs and found.is_made_anew and cause in ("graph", "grad graph")
+    return REMEDIES[cause] + (FREE_GRAPHS if flag_cures else "")
+
+
+def _cause(found: native.Finding, swells: bool) -> str:
+    if found.has_grad_graph and is_mostly_graph(found):
+        return "grad graph"
+    if found.holder is None:
+        return "native"
+    if ".__traceback__" in found.holder:
+        return "traceback"
+    if found.holder.startswith("Out["):
+        return "output"
+    for marker, cause in _HOLDERS.items():
+        # Where the paths part further on, what grows is a container that this holder only leads to.
+        beyond = (found.collection or "").partition(marker)[2]
+        if marker in found.holder and not beyond.rpartition(">")[2]:
+            return cause
+    if is_mostly_graph(found):
+        if not found.is_made_anew:
+            return "graph in place"
+        return "graph and view" if found.is_small_view else "graph"
+    if found.is_state:
+        return "state"
+    if found.pinned_by in _PINS and found.pinned_bytes >= found.direct_bytes:
+        return _PINS[found.pinned_by]
+    if swells and found.count < LEAK_STEPS:
+        return "swelling"
+    return "drop or keep" if found.born else "drop"

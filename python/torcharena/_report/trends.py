@@ -1,0 +1,212 @@
+"""Follows each group of a whole program from census to census, and says whether it kept growing.
+
+Time is counted in tensors born, which a slow machine or a pause does not stretch.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from .._lines import Line
+from .._loader.extension import native
+from .growth import (
+    LEAK_BYTES,
+    LEAK_STEPS,
+    MIB,
+    is_filling,
+    is_mostly_graph,
+    is_same_group,
+    weight,
+)
+
+# A group that gained members this often is a leak however small it is.
+MANY_BIRTH_TIMES = 8
+# The share of the run over which it must have grown. A step's activations pile up and go too, so
+# what is gone by the end must have taken long.
+SHARE_IF_ALIVE = 0.1
+SHARE_IF_GONE = 0.4
+# Growth has stopped once the program has gone on without it for this share of the time it took.
+LONGEST_PAUSE = 2 / 3
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def overlap(self, other: Self) -> int:
+        return min(self.stop, other.stop) - max(self.start, other.start)
+
+
+class Sighting(NamedTuple):
+    time: int
+    found: native.Finding
+    follows_a_module_call: bool
+
+
+@dataclass(frozen=True)
+class Track:
+    """One group over time."""
+
+    sightings: tuple[Sighting, ...]
+    # The last finding with a holder. One that is seen as its function returns has none.
+    named: native.Finding
+    is_alive: bool = True
+    # It was last seen as the function that held it returned, so its figures are final.
+    was_seen_to_the_end: bool = False
+
+    @property
+    def found(self) -> native.Finding:
+        return self.sightings[-1].found
+
+    @property
+    def swells(self) -> bool:
+        """Whether it grew in size alone."""
+        return self.found.count <= 2 * max(it.found.count for it in self.sightings[:2])
+
+    def then(self, sighting: Sighting, is_returning: bool) -> Self:
+        found = sighting.found
+        return replace(
+            self,
+            sightings=(*self.sightings, sighting),
+            named=found if found.holder or not self.named.holder else self.named,
+            is_alive=True,
+            was_seen_to_the_end=is_returning and not found.holder,
+        )
+
+
+@dataclass(frozen=True)
+class Trends:
+    """Every group so far. Adding a census gives a new value, so a report leaves no trace."""
+
+    tracks: tuple[Track, ...] = ()
+
+    def then(self, sightings: Iterable[Sighting], *, is_returning: bool = False) -> Self:
+        waiting: dict[tuple[str, Line | None], list[Track]] = defaultdict(list)
+        for track in sorted(self.tracks, key=lambda it: -weight(it.found)):
+            waiting[track.found.device, track.found.born].append(track)
+        tracks, rest = [], list(sightings)
+        for continues in (_has_the_same_holder, _has_lost_or_gained_its_name):
+            unmatched = []
+            for sighting in rest:
+                rivals = waiting[sighting.found.device, sighting.found.born]
+                index = next((n for n, it in enumerate(rivals) if continues(it, sighting)), None)
+                if index is None:
+                    unmatched.append(sighting)
+                else:
+                    tracks.append(rivals.pop(index).then(sighting, is_returning))
+            rest = unmatched
+        tracks += [Track((sighting,), sighting.found) for sighting in rest]
+        tracks += [replace(it, is_alive=False) for it in itertools.chain(*waiting.values())]
+        return replace(self, tracks=tuple(tracks))
+
+    def verdicts(self, end: int, module_calls: Sequence[Span]) -> Iterator[tuple[Track, bool]]:
+        """Each track, and whether it is a leak."""
+        shapes = Counter[tuple[int, ...]]()
+        for track in self.tracks:
+            shapes[tuple(track.found.shape)] += track.found.count * _lengthens_inside(track)
+        for track in self.tracks:
+            # Keys and values come in pairs of one shape, unless one tensor has them all.
+            shape = tuple(track.found.shape)
+            is_cache = _lengthens_inside(track) and (shapes[shape] > 1 or len(shape) > 3)
+            yield track, not is_cache and _kept_growing(track, end, module_calls)
+
+
+def _has_the_same_holder(track: Track, sighting: Sighting) -> bool:
+    found = sighting.found
+    if not found.holder:
+        return not track.named.holder and weight(track.found) * 8 >= weight(found) * track.is_alive
+    return track.named.is_state == found.is_state and is_same_group(track.named, found)
+
+
+def _has_lost_or_gained_its_name(track: Track, sighting: Sighting) -> bool:
+    is_one_unnamed = not (track.found.holder and sighting.found.holder)
+    return track.is_alive and is_one_unnamed and weight(sighting.found) >= 0.9 * weight(track.found)
+
+
+def _lengthens_inside(track: Track) -> bool:
+    """Whether its tensors grow along an inner dimension, as a sequence does and samples do not."""
+    first, last = track.sightings[0].found.shape, track.found.shape
+    is_alike = len(first) == len(last) > 1 and first[0] == last[0]
+    is_replaced = track.found.first_birth > track.sightings[0].found.last_birth
+    return is_alike and first < last and is_replaced
+
+
+def _kept_growing(track: Track, end: int, module_calls: Sequence[Span]) -> bool:
+    named, found = track.named, track.found
+    if named.is_bounded or named.is_one_forward:
+        return False
+    # What had no holder and then went was garbage. A graph that went was freed by backward.
+    was_freed = not track.was_seen_to_the_end and is_mostly_graph(found)
+    if not track.is_alive and (was_freed or not named.holder):
+        return False
+    span = max(_births_of(found), _rises_of(track.sightings), key=lambda it: it.length)
+    share = SHARE_IF_ALIVE if track.is_alive else SHARE_IF_GONE
+    began = min(track.sightings[0].time, track.sightings[0].found.first_birth or end)
+    return (
+        span.length >= max(share * end, 1)
+        and end - span.stop <= LONGEST_PAUSE * span.length
+        # Otherwise it has been emptied before, or has overwritten its first members.
+        and span.start - began <= span.length / 2
+        and not _has_levelled_off(track, span)
+        and not any(is_filling(it.found, named) for it in track.sightings)
+        and not any(span.overlap(call) >= span.length / 2 for call in module_calls)
+        and (not named.is_state or _grew_while_in_use(track))
+    )
+
+
+def _births_of(found: native.Finding) -> Span:
+    """When its members were born, if that was often enough."""
+    least = LEAK_STEPS if weight(found) >= LEAK_BYTES else MANY_BIRTH_TIMES
+    return Span(found.first_birth, found.last_birth) if found.birth_times >= least else Span(0, 0)
+
+
+def _rises_of(sightings: Sequence[Sighting]) -> Span:
+    """When its bytes rose, for a group whose members are replaced or changed as it grows."""
+    rises = [sightings[0]]
+    for sighting in sightings[1:]:
+        size, highest = weight(sighting.found), weight(rises[-1].found)
+        if size < highest / 2:
+            rises = [sighting]
+        elif size > 1.02 * highest:
+            rises.append(sighting)
+    gain = weight(rises[-1].found) - weight(rises[0].found)
+    has_grown = len(rises) > LEAK_STEPS and gain >= LEAK_BYTES
+    return Span(rises[0].time, rises[-1].time) if has_grown else Span(0, 0)
+
+
+def _has_levelled_off(track: Track, span: Span) -> bool:
+    """Whether it was as large a while ago, though it has had new members since."""
+    now, size = track.found, weight(track.found)
+    latest = min(track.sightings[-1].time - span.length // 10, now.last_birth - span.length // 10)
+
+    def was_as_large(then: native.Finding) -> bool:
+        is_as_many = then.count >= now.count >= MANY_BIRTH_TIMES
+        return weight(then) >= (0.8 if is_as_many else 0.98) * size and then.count >= now.count / 2
+
+    return size > 0 and any(was_as_large(it.found) for it in track.sightings if it.time < latest)
+
+
+def _grew_while_in_use(track: Track) -> bool:
+    """A model that is being built has not been called yet."""
+    pairs = itertools.pairwise(track.sightings)
+    rises = sum(b.follows_a_module_call and weight(b.found) > weight(a.found) for a, b in pairs)
+    return rises >= LEAK_STEPS - 1 and weight(track.found) >= LEAK_BYTES
+
+
+def steady_growth(samples: Sequence[tuple[int, int]]) -> int | None:
+    """How far a series of times and bytes climbed, unless in a few jumps or only early on."""
+    if not samples:
+        return None
+    highs = list(itertools.accumulate((size for _, size in samples), max))
+    rises = sorted(b - a for a, b in itertools.pairwise(highs) if b - a >= MIB)
+    halfway = (samples[0][0] + samples[-1][0]) / 2
+    early = max(high for (time, _), high in zip(samples, highs, strict=True) if time <= halfway)
+    late = highs[-1] - early
+    is_steady = len(rises) >= LEAK_STEPS and sum(rises[:-2]) >= LEAK_BYTES
+    return highs[-1] - highs[0] if is_steady and late >= max(sum(rises[:-2]) / 3, MIB) else None

@@ -1,0 +1,109 @@
+//! `why_alive`: every path that leads to one object.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::paths::path;
+use super::roots::{self, Extent};
+use super::walk::{Node, Root, Walk};
+use crate::python::block::Unscoped;
+use crate::python::cpython::{CollectorPaused, address, each_referent};
+use crate::python::host;
+use crate::python::reach::Variable;
+
+/// Shortest first. `is_own_name` picks the variables that do not count if they name the object.
+pub(crate) fn paths_to<'py>(
+    object: &Bound<'py, PyAny>,
+    is_own_name: impl Fn(&Variable<'py>) -> bool,
+) -> PyResult<Vec<String>> {
+    let py = object.py();
+    let (_paused, _unscoped) = (CollectorPaused::new(py), Unscoped::enter(py)?);
+    let mut variables = roots::variables(py, None)?;
+    let opened: FxHashSet<_> = variables.iter().filter_map(|it| it.home).collect();
+    // pytest keeps the parts of an assertion in variables whose names start with `@`.
+    variables.retain(|it| !(it.object.is(object) && is_own_name(it) || it.name.starts_with('@')));
+    let mut walk = roots::walk(py, variables, Extent::Heap, Some(address(object)))?;
+    let Some(target) = walk.target.take() else { return Ok(Vec::new()) };
+
+    let is_linked = target.arrivals.iter().any(|it| it.link.is_some());
+    let first = walk.nodes.len();
+    // What a namespace or a cell holds has been found already, under its variable's name.
+    let mut arrivals = target.arrivals;
+    arrivals.retain(|it| !opened.contains(&address(&walk.nodes[it.parent].object)));
+    walk.nodes.extend(arrivals);
+    let mut ends: Vec<_> = (first..walk.nodes.len()).collect();
+    ends.extend(detours(&mut walk, &ends, &target.names, &opened));
+
+    let names = target.names.into_iter().filter(|(it, _)| *it == target.address);
+    let mut found: Vec<_> = names.map(|(_, root)| root.name).collect();
+    found.extend(ends.into_iter().map(|end| path(&walk, end).unwrap_or_else(native_code)));
+    found.sort_by_key(|path| (path.matches(['.', '[']).count(), path.len()));
+    if !is_linked && host::facts(object).is_some_and(|it| it.other_users() > 0) {
+        found.push(native_code());
+    }
+    let mut seen = FxHashSet::default();
+    found.retain(|path| seen.insert(path.clone()));
+    Ok(found)
+}
+
+fn native_code() -> String {
+    "<native code>".into()
+}
+
+/// The walk knows one path to each container on the way. This adds nodes for its other holders,
+/// and returns the ends of the new paths.
+fn detours(
+    walk: &mut Walk,
+    ends: &[usize],
+    names: &[(usize, Root)],
+    opened: &FxHashSet<usize>,
+) -> Vec<usize> {
+    // By address: a node on a path, and the end of that path.
+    let mut on_paths = FxHashMap::<_, Vec<_>>::default();
+    for &end in ends {
+        let is_plain = |&node: &usize| !leads_everywhere(&walk.nodes[node].object);
+        for node in walk.ancestry(end).skip(1).take_while(is_plain) {
+            on_paths.entry(address(&walk.nodes[node].object)).or_default().push((node, end));
+        }
+    }
+    let joined_at = |address| on_paths.get(&address).into_iter().flatten().copied();
+
+    let mut joins = Vec::new();
+    for (address, root) in names {
+        joins.extend(joined_at(*address).map(|(node, end)| (Err(root.clone()), node, end)));
+    }
+    let is_opened = |&node: &usize| opened.contains(&address(&walk.nodes[node].object));
+    for holder in (0..ends.first().copied().unwrap_or(0)).filter(|it| !is_opened(it)) {
+        each_referent(&walk.nodes[holder].object, |referent| {
+            for (node, end) in joined_at(address(referent)) {
+                let is_new = walk.nodes[node].parent != holder;
+                let below = || walk.ancestry(end).take_while(|&it| it != node).chain([node]);
+                let is_a_loop = || walk.ancestry(holder).any(|it| below().any(|own| own == it));
+                if is_new && !is_a_loop() {
+                    joins.push((Ok(holder), node, end));
+                }
+            }
+        });
+    }
+
+    let copy_path = |(holder, node, end): (Result<usize, Root>, usize, usize)| {
+        let mut rest: Vec<_> = walk.ancestry(end).take_while(|&it| it != node).collect();
+        let start = walk.nodes.len();
+        let parent = *holder.as_ref().unwrap_or(&start);
+        walk.roots.extend(holder.err().map(|root| (start, root)));
+        walk.nodes.push(Node { parent, link: None, ..walk.nodes[node].clone() });
+        while let Some(next) = rest.pop() {
+            walk.nodes.push(Node { parent: walk.nodes.len() - 1, ..walk.nodes[next].clone() });
+        }
+        walk.nodes.len() - 1
+    };
+    joins.into_iter().map(copy_path).collect()
+}
+
+fn leads_everywhere(object: &Bound<'_, PyAny>) -> bool {
+    let is_globals = |names: &Bound<PyDict>| names.contains("__builtins__").unwrap_or(false);
+    object.is_instance_of::<PyModule>()
+        || object.is_instance_of::<PyType>()
+        || object.cast_exact::<PyDict>().is_ok_and(is_globals)
+}

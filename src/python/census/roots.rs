@@ -1,0 +1,141 @@
+//! Where a walk starts. The roots that give the most telling paths come first.
+
+use std::cmp::Reverse;
+use std::path::Path;
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::steps::type_name;
+use super::walk::{Root, Walk};
+use crate::python::cpython::{
+    address, each_referent, exit_callbacks, is_a, reference_count, stack_values,
+};
+use crate::python::host::{self, host};
+use crate::python::reach::{self, Variable, globals_of_users_modules, named};
+use crate::python::tracking::BIRTHS;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Extent {
+    /// The variables of running functions, and the user's globals. It costs little.
+    Variables,
+    /// Also libraries, value stacks, `atexit`, and all else that the collector knows.
+    Heap,
+}
+
+/// Those of running functions, then `globals`, then those of the user's other modules.
+pub(super) fn variables<'py>(
+    py: Python<'py>,
+    globals: Option<&Bound<'py, PyDict>>,
+) -> PyResult<Vec<Variable<'py>>> {
+    let mut found = reach::variables(py)?;
+    found.extend(globals.map(|globals| named(globals, true)).unwrap_or_default());
+    let known: FxHashSet<_> = found.iter().filter_map(|it| it.home).collect();
+    let others = globals_of_users_modules(&modules(py)?).into_iter();
+    found.extend(others.filter(|it| it.home.is_none_or(|home| !known.contains(&home))));
+    Ok(found)
+}
+
+fn modules(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    Ok(py.import("sys")?.getattr("modules")?.cast_into()?)
+}
+
+pub(super) fn walk<'py>(
+    py: Python<'py>,
+    variables: Vec<Variable<'py>>,
+    extent: Extent,
+    target: Option<usize>,
+) -> PyResult<Walk<'py>> {
+    let modules = modules(py)?;
+    let mut walk = Walk::new(&modules, target)?;
+    let (modules_by_name, variables): (Vec<_>, Vec<_>) =
+        variables.into_iter().partition(|it| it.object.is_instance_of::<PyModule>());
+    let (users, libraries) = variables.into_iter().partition(|it| it.is_users);
+    add_variables(&mut walk, users);
+    if extent == Extent::Heap {
+        add_variables(&mut walk, named(&modules, false));
+        add_variables(&mut walk, modules_by_name);
+    }
+    add_variables(&mut walk, libraries);
+    if extent == Extent::Heap {
+        walk.follow_what_waits();
+        add_rest_of_heap(&mut walk)?;
+    }
+    walk.follow_native_references();
+    Ok(walk)
+}
+
+/// Makes each tensor that the walk has not reached a root. Those that can pin others go first.
+pub(super) fn add_tensors<'py>(walk: &mut Walk<'py>, mut tensors: Vec<Bound<'py, PyAny>>) {
+    tensors.sort_by_cached_key(|tensor| {
+        let can_pin = host::facts(tensor)
+            .is_some_and(|it| it.node().is_some() || it.grad.is_some() || it.base.is_some());
+        Reverse((can_pin, BIRTHS.read(walk.py).get(address(tensor)).map(|it| it.serial)))
+    });
+    for tensor in tensors {
+        if walk.add_root(&tensor, None) {
+            walk.follow_native_references();
+        }
+    }
+}
+
+fn add_variables<'py>(walk: &mut Walk<'py>, variables: Vec<Variable<'py>>) {
+    for Variable { object, name, code, .. } in variables {
+        walk.add_root(&object, Some(Root { name, code }));
+    }
+    walk.follow_python_references();
+}
+
+fn add_described<'py>(walk: &mut Walk<'py>, object: &Bound<'py, PyAny>, name: String) {
+    walk.add_root(object, Some(Root { name, code: None }));
+}
+
+fn add_rest_of_heap(walk: &mut Walk<'_>) -> PyResult<()> {
+    let py = walk.py;
+    let mut heap: Vec<Bound<PyAny>> = py.import("gc")?.call_method0("get_objects")?.extract()?;
+    let target = walk.target.as_ref().map(|target| target.address);
+    heap.retain(|object| !walk.has_seen(object) && Some(address(object)) != target);
+
+    // A stack may have the address of an object that is gone, so only live objects are looked up.
+    let on_stacks: FxHashMap<_, _> = stack_values(py)?.into_iter().collect();
+    for (object, line) in heap.iter().filter_map(|it| Some((it, on_stacks.get(&address(it))?))) {
+        let file = Path::new(&*line.file).file_name().unwrap_or_default().to_string_lossy();
+        let name = format!("<{} in use at {file}:{}>", type_name(object), line.number);
+        add_described(walk, object, name);
+    }
+    for (part, object) in exit_callbacks(py, &heap)? {
+        add_described(walk, &object, format!("<atexit callback>.{part}"));
+    }
+    walk.follow_native_references();
+    heap.retain(|object| !walk.has_seen(object));
+
+    let (held_natively, garbage) = split_by_outside_references(heap);
+    let is_tensor = |it: &Bound<PyAny>| is_a(it, &host(py).tensor);
+    let (tensors, others): (Vec<_>, Vec<_>) = held_natively.into_iter().partition(is_tensor);
+    for object in others {
+        add_described(walk, &object, format!("<{} held by native code>", type_name(&object)));
+    }
+    walk.follow_native_references();
+    add_tensors(walk, tensors);
+
+    // A cycle has no beginning, so its tensors are their own roots.
+    let (tensors, others): (Vec<_>, Vec<_>) = garbage.into_iter().partition(is_tensor);
+    for object in tensors.iter().chain(&others) {
+        if !walk.has_seen(object) {
+            add_described(walk, object, "<garbage cycle>".into());
+        }
+    }
+    Ok(())
+}
+
+/// First the objects that something else refers to than `objects` themselves, then the rest.
+fn split_by_outside_references<'py>(
+    objects: Vec<Bound<'py, PyAny>>,
+) -> (Vec<Bound<'py, PyAny>>, Vec<Bound<'py, PyAny>>) {
+    let mut counted: FxHashMap<_, usize> = objects.iter().map(|it| (address(it), 1)).collect();
+    for object in &objects {
+        each_referent(object, |it| _ = counted.entry(address(it)).and_modify(|count| *count += 1));
+    }
+    objects.into_iter().partition(|it| reference_count(it) > counted[&address(it)])
+}
