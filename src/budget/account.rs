@@ -43,7 +43,6 @@ impl Account {
     }
 
     /// As [`Self::peak_on`] the CPU.
-    #[allow(dead_code)]
     pub(crate) fn peak(&self) -> usize {
         self.peak_on(Device::CPU)
     }

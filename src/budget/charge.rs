@@ -38,7 +38,7 @@ impl Reservation {
     /// Checks every limit and takes the bytes in one step, so threads cannot exceed one together.
     #[inline(always)]
     pub(crate) fn new(payer: Payer<'_>, device: Device, bytes: usize) -> Result<Self, Refusal> {
-        let Some(own) = payer.sole_account().map(|account| account.id()) else {
+        let Some(own) = payer.sole_account(bytes).map(|account| account.id()) else {
             return Self::with_others(payer, device, bytes);
         };
         let mut forest = own.lock_forest();

@@ -33,7 +33,6 @@ pub(crate) use refusal::{AccountId, Refusal};
 pub(crate) use shards::{AccountsLocked, lock_accounts};
 pub(crate) use shared::Entry;
 #[cfg(extension)]
-#[allow(unused_imports)]
 pub(crate) use {
     leftover::{Leftover, Pass},
     observer::Observer,

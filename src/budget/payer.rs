@@ -44,22 +44,6 @@ impl<'a> Payer<'a> {
         self.accounts().filter(|it| it.is_limited()).map(Account::id).try_for_each(admit)
     }
 
-    /// How many more bytes the tightest limit allows.
-    #[allow(dead_code)]
-    pub(crate) fn room_on(self, device: Device) -> usize {
-        let room = |id: AccountId| {
-            let mut forest = id.lock_forest();
-            let index = forest.find_or_add(id.index(), device);
-            forest.tree(device).room(index)
-        };
-        self.accounts()
-            .filter(|it| it.is_limited())
-            .map(Account::id)
-            .map(room)
-            .min()
-            .unwrap_or(usize::MAX)
-    }
-
     /// The least room on the CPU under a limit that is at least half used.
     #[inline]
     pub(crate) fn tight_room(self) -> Option<usize> {

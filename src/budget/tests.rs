@@ -147,7 +147,6 @@ impl Model {
             Some(Refusal::OverLimit(OverLimit { requested, limit, live, account, device }))
         });
         let payer = Payer::from(self.accounts[number].budget.as_ref().unwrap());
-        assert_eq!(payer.room_on(device) < requested, expected.is_some());
         let charge = if device == Device::CPU {
             assert_eq!(payer.admit(requested).err(), expected);
             Charge::new(payer, requested)

@@ -290,12 +290,6 @@ impl Tree {
         self.remove_if_unused(index);
     }
 
-    pub(super) fn room(&mut self, index: Index) -> usize {
-        self.move_to(index);
-        let room = |Step { index, .. }| self.nodes[index].limit.saturating_sub(self.live(index));
-        self.path_upwards().map(room).min().unwrap_or(UNLIMITED)
-    }
-
     /// The least room under a limit that is at least half used.
     pub(super) fn tight_room(&mut self, index: Index) -> Option<usize> {
         self.move_to(index);

@@ -102,7 +102,10 @@ impl<T: Release> ThreadBound<T> {
 
     /// Moves the value to where any thread can [`claim`](Self::claim) it. That is for its own
     /// thread to do, or for one that works for it, and shows its queue as `employer`.
-    pub(crate) fn offer(&self, employer: Option<&Arc<ReleaseQueue<T>>>) -> Result<Self, Unavailable> {
+    pub(crate) fn offer(
+        &self,
+        employer: Option<&Arc<ReleaseQueue<T>>>,
+    ) -> Result<Self, Unavailable> {
         if !employer.is_some_and(|queue| self.belongs_to(queue)) {
             self.check()?;
         }

@@ -50,7 +50,9 @@ fn is_released(obj: &Bound<'_, PyAny>) -> PyResult<bool> {
 #[pyfunction]
 fn resumable_checks(py: Python<'_>) -> Vec<SourceLine> {
     let mut arenas = current::resumable(py);
-    arenas.retain(|it| it.options.purpose == Purpose::LeakCheck || !it.options.limit.by_device.is_empty());
+    arenas.retain(|it| {
+        it.options.purpose == Purpose::LeakCheck || !it.options.limit.by_device.is_empty()
+    });
     arenas.iter().map(|arena| (&arena.site.line).into()).collect()
 }
 

@@ -25,8 +25,8 @@ impl Watcher {
         statement: &Statement,
     ) -> PyResult<Option<Self>> {
         // Any other arena shares its context with code that is not meant to be inside it.
-        let has_own_context = statement.attachment != Attachment::Floating
-            && statement.generator.is_none();
+        let has_own_context =
+            statement.attachment != Attachment::Floating && statement.generator.is_none();
         if options.limit.by_device.is_empty()
             || options.dry_run
             || options.purpose == Purpose::WholeProgram

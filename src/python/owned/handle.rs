@@ -188,7 +188,8 @@ impl Handle {
     /// For the end of a block, which a generator can reach on any thread.
     pub(crate) fn close_from_any_thread(&self, py: Python<'_>) -> PyResult<()> {
         let state = self.state()?;
-        if state.payload.check(py) != Err(Unavailable::WrongThread) || state.generation.is_inherited()
+        if state.payload.check(py) != Err(Unavailable::WrongThread)
+            || state.generation.is_inherited()
         {
             return self.close(py);
         }

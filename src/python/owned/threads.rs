@@ -11,11 +11,13 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::payload::Payload;
 use crate::os::thread_exit::ParkOnExit;
-use crate::python::cpython::{AnyThreadWithGil, AroundMethod, Gil, Original, ThisThread, from_hook, hook_method};
+use crate::python::cpython::{
+    AnyThreadWithGil, AroundMethod, Gil, Original, ThisThread, from_hook, hook_method,
+};
 use crate::python::host::{ArenaError, host};
 use crate::python::release;
-use crate::python::tracking::{current, lend_to_passes, loans};
 use crate::python::tracking::generation::Generation;
+use crate::python::tracking::{current, lend_to_passes, loans};
 use crate::scope::{Owner, ReleaseQueue};
 
 type Queue = Arc<ReleaseQueue<Payload>>;
