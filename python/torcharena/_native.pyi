@@ -41,6 +41,7 @@ __all__ = [
     "Watchers",
     "after_fork_in_child",
     "birth_count",
+    "catch_sigterm",
     "census_of_process",
     "connect",
     "construct_natively",
@@ -54,12 +55,15 @@ __all__ = [
     "paths_to",
     "release",
     "release_record",
+    "release_sigterm",
+    "resumable_checks",
     "schedule_census",
     "shut_down",
     "stats",
     "tensors_in",
     "trim",
     "user_line",
+    "wait_for_work",
     "warn_on_use",
 ]
 
@@ -214,6 +218,7 @@ class _Callbacks(Protocol):
         self, alarm: Alarm, findings: list[Finding], notes: dict[str, Any], /
     ) -> Next: ...
     def module_call(self) -> int | None: ...
+    def gpu_bytes(self) -> int | None: ...
     def warn_once(self, text: str, line: Line, /) -> None: ...
     def mark_dry_run(self, tensor: torch.Tensor, record: ReleaseRecord, /) -> None: ...
     def warn_dry_run_close(self, label: str, arena: Line, /) -> None: ...
@@ -243,6 +248,7 @@ class _Profile(TypedDict):
     peak: list[_PeakRow]
     before: list[_PeakRow]
     timelines: list[_Timeline]
+    spilled: dict[str, int]
 
 @type_check_only
 class _Host(Protocol):
@@ -321,6 +327,7 @@ class Arena:
     def _devices(self) -> list[str]: ...
     def _census(self, globals: dict[str, Any] | None, searches_heap: bool) -> list[Finding]: ...
     def _profile(self) -> _Profile | None: ...
+    def _explain(self, error: BaseException) -> None: ...
     def _history(self) -> History: ...
 
 @disjoint_base

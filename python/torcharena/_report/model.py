@@ -11,7 +11,8 @@ from .remedies import remedy
 
 Kind = Literal["leak", "state", "live"]
 # What a report says of its groups: a check's verdict, a watch's, or that of no verdict at all.
-Outcome = Literal["leaked", "grew", "alive", "added"]
+# A report that has only "measured" took no census, so it has no groups.
+Outcome = Literal["leaked", "grew", "alive", "added", "measured"]
 
 _PINNED_BY = {
     native.PinnedBy.VIEW: "view",
@@ -101,6 +102,8 @@ class Profile(Protocol):
 
     @property
     def peak(self) -> Sequence[Any]: ...
+
+    def summary(self) -> str: ...
 
     def text_lines(self) -> Iterable[str]: ...
 

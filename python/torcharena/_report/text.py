@@ -46,14 +46,19 @@ def _sizes(sizes: Iterable[tuple[str, int]]) -> str:
 
 def graph_nodes(group: Group) -> str | None:
     """For a graph whose nodes are worth a mention."""
-    if (size := group.graph_nodes * NODE_BYTES) < MIB:
+    return _nodes(group.graph_nodes)
+
+
+def _nodes(count: int) -> str | None:
+    if (size := count * NODE_BYTES) < MIB:
         return None
-    nodes = counted(group.graph_nodes, "autograd node")
-    return f"{nodes}, which take over {native.format_size(size)} of host memory besides"
+    return f"{counted(count, 'autograd node')} (at least {native.format_size(size)} of host memory)"
 
 
 def summary(report: Contents) -> str:
     leaks, outcome, parts = report.leaks, report._outcome, []
+    if outcome == "measured" and report._profile:
+        return report._profile.summary()
     if leaks:
         parts.append(
             f"tensors grew to {total(leaks)}" if outcome == "grew" else f"{total(leaks)} leaked"
@@ -61,6 +66,8 @@ def summary(report: Contents) -> str:
         pinned = [(it, sum(g.pinned_bytes for g in part)) for it, part in by_device(leaks).items()]
         if _sizes(pinned):
             parts[0] += f", of which {_sizes(pinned)} is pinned"
+        if nodes := _nodes(sum(group.graph_nodes for group in leaks)):
+            parts.append(f"they hold {nodes}")
     elif outcome in ("alive", "added"):
         parts.append(f"{total(report.groups) or 'no tensors'} {outcome}")
     else:
