@@ -5,6 +5,7 @@ from types import CodeType, TracebackType
 from typing import (
     Any,
     ClassVar,
+    Final,
     Literal,
     Protocol,
     Self,
@@ -21,6 +22,7 @@ from typing_extensions import disjoint_base
 from ._lines import Line
 
 __all__ = [
+    "VERSION",
     "Alarm",
     "Arena",
     "ArenaTotals",
@@ -45,10 +47,12 @@ __all__ = [
     "census_of_process",
     "connect",
     "construct_natively",
+    "find_again",
     "format_size",
     "has_hooks",
     "is_released",
     "keep",
+    "listen_for_model_use",
     "load_adapter",
     "outside_pool",
     "parse_limit",
@@ -66,6 +70,8 @@ __all__ = [
     "wait_for_work",
     "warn_on_use",
 ]
+
+VERSION: Final[str]
 
 _T = TypeVar("_T")
 _Size: TypeAlias = int | float | str
@@ -133,6 +139,7 @@ class Finding:
     holder: str | None
     pattern: int
     root_code: int | None
+    root_variable: tuple[str, int, int] | None
     collection: str | None
     owner: int | None
     slots: int
@@ -165,7 +172,6 @@ class Alarm:
     name: str | None
     passes: int
     frees_graphs: bool
-    had_temporaries: bool
     measured_since: int
     outside_pool: tuple[int, int] | None
 
@@ -281,6 +287,7 @@ class Budget:
         /,
     ) -> None: ...
     def _stats(self, device: object) -> tuple[int, int, int]: ...
+    def _census(self) -> list[Finding]: ...
 
 @final
 class Capture:
@@ -367,7 +374,9 @@ def birth_count() -> int: ...
 def census_of_process() -> tuple[list[Finding], StorageIds]: ...
 def paths_to(obj: object, codes: list[int], names: list[tuple[int, str]]) -> list[str]: ...
 def outside_pool() -> int | None: ...
-def schedule_census(births: int) -> bool: ...
+def schedule_census(births: int) -> None: ...
+def listen_for_model_use() -> int: ...
+def find_again(roots: list[tuple[str, int, int]]) -> dict[str, Any]: ...
 def tensors_in(obj: object) -> list[torch.Tensor]: ...
 def release_record(tensor: object) -> ReleaseRecord | None: ...
 def warn_on_use(tensor: torch.Tensor, text: str) -> None: ...

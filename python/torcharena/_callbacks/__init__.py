@@ -13,7 +13,7 @@ from .leaks import census_is_due, check_for_leaks
 from .native_modules import drop_native_state
 from .released import freed_graph_error, released_error
 from .warn import warn_once
-from .watch import judge_watch
+from .watch import gpu_bytes, judge_watch
 
 __all__ = [
     "census_is_due",
@@ -22,6 +22,7 @@ __all__ = [
     "drop_native_state",
     "frame_callback",
     "freed_graph_error",
+    "gpu_bytes",
     "judge_watch",
     "mark_dry_run",
     "module_call",

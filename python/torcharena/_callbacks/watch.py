@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from .._errors import LeakWarning
 from .._loader.extension import native
 from .._report.growth import (
@@ -28,33 +30,54 @@ LEAST_CLIMBED_BYTES = LEAK_BYTES * 3 // 8
 _last_climb_warning = -1
 
 
+def gpu_bytes() -> int | None:
+    # Some allocators ask the driver, which would spoil a capture.
+    if not torch.cuda.is_initialized() or native.Capture.any_is_open():
+        return None
+    try:
+        every = map(torch.cuda.memory_stats_as_nested_dict, range(torch.cuda.device_count()))
+        return sum(stats["allocated_bytes"]["all"]["current"] for stats in every)
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return 0
+
+
 def judge_watch(
     alarm: native.Alarm, findings: list[native.Finding], notes: dict[str, Any]
 ) -> native.Next:
+    is_in_use = _was_a_model_used(findings, notes)
     if alarm.sign == native.Sign.SURVIVORS:
-        return _judge_survivors(alarm, findings, notes)
+        return _judge_survivors(alarm, findings, notes, is_in_use)
     if alarm.sign == native.Sign.CLIMB:
         notes["climb"] = alarm.passes, findings, native.outside_pool()
     elif "climb" in notes:
-        return _judge_climb(alarm, findings, *notes.pop("climb"))
+        return _judge_climb(alarm, findings, is_in_use, *notes.pop("climb"))
     return native.Next.WAIT
 
 
-def _is_expected(found: native.Finding, before: native.Finding | None, alarm: native.Alarm) -> bool:
-    is_being_built = found.is_state and not alarm.had_temporaries
+def _was_a_model_used(findings: list[native.Finding], notes: dict[str, Any]) -> bool:
+    """Since the last look at this line."""
+    if not any(found.is_state for found in findings):
+        return False
+    uses = native.listen_for_model_use()
+    before, notes["uses"] = notes.get("uses", uses), uses
+    return bool(uses > before)
+
+
+def _is_expected(found: native.Finding, before: native.Finding | None, is_in_use: bool) -> bool:
+    is_being_built = found.is_state and not is_in_use
     is_in_slots = before is not None and is_filling(before, found)
     return found.is_bounded or found.is_one_forward or is_being_built or is_in_slots
 
 
 def _judge_survivors(
-    alarm: native.Alarm, findings: list[native.Finding], notes: dict[str, Any]
+    alarm: native.Alarm, findings: list[native.Finding], notes: dict[str, Any], is_in_use: bool
 ) -> native.Next:
     is_first = "survivors" not in notes
     then, earlier, was_unsure = notes.get("survivors", (0, [], False))
     growing, is_unsure = [], is_first
     for before, found in paired(earlier, findings):
         size = found.direct_bytes + found.pinned_bytes
-        if _is_expected(found, before, alarm) or (before and weight(found) <= weight(before)):
+        if _is_expected(found, before, is_in_use) or (before and weight(found) <= weight(before)):
             continue
         if found.birth_times >= LEAK_STEPS and (before or found.filled == found.slots):
             growing.append((found, size // (found.last_birth - found.first_birth + 1)))
@@ -72,6 +95,7 @@ def _judge_survivors(
 def _judge_climb(
     alarm: native.Alarm,
     findings: list[native.Finding],
+    is_in_use: bool,
     then: int,
     earlier: list[native.Finding],
     outside_then: int | None,
@@ -81,7 +105,7 @@ def _judge_climb(
         return native.Next.WAIT
     growing, gains = [], []
     for before, found in paired(earlier, findings):
-        if not before or found.is_excused or _is_expected(found, before, alarm):
+        if not before or found.is_excused or _is_expected(found, before, is_in_use):
             continue
         # A cache that only gets longer has no more parts than it had.
         if _parts(found) > _parts(before) + 1 and weight(found) > weight(before):

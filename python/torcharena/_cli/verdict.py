@@ -1,12 +1,16 @@
 """Decides what kept growing in a program that `torcharena run` watches."""
 
 import contextlib
+import functools
 import gc
+import inspect
 import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -43,23 +47,29 @@ class Verdict:
         self._outside_tensors: list[tuple[int, int]] = []
         self._module_calls: dict[int, Span] = {}
         self._lock, self._looking_thread = threading.Lock(), 0
-        self._process = self._last_look = 0
+        self._process = self._last_look = self._model_uses = 0
         self._started = self._seconds_spent = 0.0
 
     def start(self) -> None:
         self._process, self._started = os.getpid(), time.monotonic()
         census_listeners.append(self._look_if_affordable)
         native.schedule_census(native.birth_count() + FIRST_BIRTHS)
+        self._model_uses = native.listen_for_model_use()
 
     def stop(self) -> None:
         self._process = 0
         census_listeners.remove(self._look_if_affordable)
 
     def look(self, namespace: dict[str, Any] | None = None) -> None:
-        """For when a function is returning, or only a traceback holds its variables."""
+        """For when an exception has ended the program, and its traceback holds the variables."""
+        variables: dict[str, Any] = {}
+        for frame, _ in traceback.walk_tb(sys.exc_info()[2]):
+            is_ours = frame.f_globals.get("__package__") == __package__
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_ours:
+                variables = {**frame.f_locals, **variables}
         with self._alone() as is_alone:
             if is_alone:
-                self._listen(self._take_census(namespace, is_returning=True), [sys._getframe(1)])
+                self._take_census({**(namespace or {}), **variables}, "the program", variables)
 
     def report(
         self,
@@ -110,18 +120,32 @@ class Verdict:
             return
         with self._alone() as is_alone:
             if is_alone:
-                findings = self._take_census(None, is_returning=False)
-                self._listen(findings, sys._current_frames().values())
+                self._listen(self._take_census(None), sys._current_frames().values())
+
+    def _look_as_it_returns(self, function: str, roots: list[tuple[str, int, int]]) -> None:
+        with self._alone() as is_alone:
+            if is_alone:
+                began = time.thread_time()
+                variables = native.find_again(roots) if roots else {}
+                self._seconds_spent += time.thread_time() - began
+                findings = self._take_census(variables, f"{function}()", variables)
+                self._listen(findings, [sys._getframe(1)])
 
     def _take_census(
-        self, namespace: dict[str, Any] | None, is_returning: bool
+        self, namespace: dict[str, Any] | None, ending: str | None = None, its: Container[str] = ()
     ) -> list[native.Finding]:
+        """`its` has the names of the variables that go with what is `ending`."""
         began, now, outside = time.thread_time(), native.birth_count(), native.outside_pool()
         findings = self._block._census(namespace, False)
         spacing = WIDE_SPACING if self._is_over_budget() else SPACING
-        has_run_a_module = native.schedule_census(int(now * spacing) + FIRST_BIRTHS)
-        sightings = (Sighting(now, found, has_run_a_module) for found in findings)
-        self._trends = self._trends.then(sightings, is_returning=is_returning)
+        native.schedule_census(int(now * spacing) + FIRST_BIRTHS)
+        uses, self._model_uses = self._model_uses, native.listen_for_model_use()
+
+        def sighting(found: native.Finding) -> Sighting:
+            goes = not found.holder or re.split(r"[.\[]", found.holder)[0] in its
+            return Sighting(now, found, self._model_uses > uses, ending if goes else None)
+
+        self._trends = self._trends.then(map(sighting, findings))
         self._outside_tensors += _sample(now, outside, findings)
         self._last_look = now
         self._seconds_spent += time.thread_time() - began
@@ -137,8 +161,13 @@ class Verdict:
                 if calls.is_module_call(frame):
                     self._time_module_call(calls.mark(frame))
                     break
-                if id(frame.f_code) in wanted and (mark := calls.mark(frame)):
-                    mark.on_return = self.look
+                code = frame.f_code
+                if id(code) in wanted and (mark := calls.mark(frame)):
+                    own = {it.root_variable for it in findings if it.root_code == id(code)}
+                    roots = [root for root in own if root]
+                    mark.on_return = functools.partial(
+                        self._look_as_it_returns, code.co_name, roots
+                    )
                     wanted = set() if self._is_over_budget() else suspects
 
     def _time_module_call(self, mark: calls.Mark | None) -> None:
@@ -163,9 +192,12 @@ def _group(track: Track, is_leak: bool, end: int) -> Group | None:
     lasted = track.was_seen_to_the_end and track.sightings[-1].time == end
     if not (is_leak or track.is_alive or (lasted and weight(track.found) >= LEAST_GONE_BYTES)):
         return None
+    holder = track.found.holder
+    if not track.is_alive:
+        holder = named.holder or f"<a variable of {track.sightings[-1].goes_with}>"
     return replace(
         Group.of(track.found, "leak" if is_leak else "state" if named.is_state else "live"),
-        holder=named.holder if not track.is_alive else track.found.holder,
+        holder=holder,
         remedy=remedy(named, swells=track.swells) if is_leak else None,
         is_lower_bound=not track.is_alive and not track.was_seen_to_the_end,
     )

@@ -40,6 +40,7 @@ _HOLDERS = {
     "<lru_cache>": "cache",
     "<garbage cycle>": "garbage",
 }
+_GRAPH_PINS = (native.PinnedBy.GRAD, native.PinnedBy.GRAPH)
 _PINS = {native.PinnedBy.VIEW: "view", native.PinnedBy.NUMPY: "numpy", native.PinnedBy.GRAD: "grad"}
 
 
@@ -52,7 +53,8 @@ def remedy(found: native.Finding, *, may_free_graphs: bool = False, swells: bool
 
 
 def _cause(found: native.Finding, swells: bool) -> str:
-    if found.has_grad_graph and is_mostly_graph(found):
+    # Such a gradient and its leaf hold each other, whoever else lets go.
+    if found.has_grad_graph and (found.pinned_by in _GRAPH_PINS or is_mostly_graph(found)):
         return "grad graph"
     if found.holder is None:
         return "native"
@@ -71,7 +73,7 @@ def _cause(found: native.Finding, swells: bool) -> str:
         return "graph and view" if found.is_small_view else "graph"
     if found.is_state:
         return "state"
-    if found.pinned_by in _PINS and found.pinned_bytes >= found.direct_bytes:
+    if found.pinned_by in _PINS and found.pinned_bytes > found.direct_bytes:
         return _PINS[found.pinned_by]
     if swells and found.count < LEAK_STEPS:
         return "swelling"

@@ -47,6 +47,8 @@ class Sighting(NamedTuple):
     time: int
     found: native.Finding
     follows_a_module_call: bool
+    # The function that is returning, if the group may be about to go with its variables.
+    goes_with: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,26 +59,28 @@ class Track:
     # The last finding with a holder. One that is seen as its function returns has none.
     named: native.Finding
     is_alive: bool = True
-    # It was last seen as the function that held it returned, so its figures are final.
-    was_seen_to_the_end: bool = False
 
     @property
     def found(self) -> native.Finding:
         return self.sightings[-1].found
 
     @property
+    def was_seen_to_the_end(self) -> bool:
+        """It was last seen as the function that held it returned, so its figures are final."""
+        return self.sightings[-1].goes_with is not None
+
+    @property
     def swells(self) -> bool:
         """Whether it grew in size alone."""
         return self.found.count <= 2 * max(it.found.count for it in self.sightings[:2])
 
-    def then(self, sighting: Sighting, is_returning: bool) -> Self:
+    def then(self, sighting: Sighting) -> Self:
         found = sighting.found
         return replace(
             self,
             sightings=(*self.sightings, sighting),
             named=found if found.holder or not self.named.holder else self.named,
             is_alive=True,
-            was_seen_to_the_end=is_returning and not found.holder,
         )
 
 
@@ -86,12 +90,12 @@ class Trends:
 
     tracks: tuple[Track, ...] = ()
 
-    def then(self, sightings: Iterable[Sighting], *, is_returning: bool = False) -> Self:
+    def then(self, sightings: Iterable[Sighting]) -> Self:
         waiting: dict[tuple[str, Line | None], list[Track]] = defaultdict(list)
-        for track in sorted(self.tracks, key=lambda it: -weight(it.found)):
+        for track in sorted(self.tracks, key=lambda it: (not it.is_alive, -weight(it.found))):
             waiting[track.found.device, track.found.born].append(track)
-        tracks, rest = [], list(sightings)
-        for continues in (_has_the_same_holder, _has_lost_or_gained_its_name):
+        tracks, rest = [], sorted(sightings, key=lambda it: -weight(it.found))
+        for continues in (_has_the_same_holder, _has_lost_or_gained_its_name, _is_still_unnamed):
             unmatched = []
             for sighting in rest:
                 rivals = waiting[sighting.found.device, sighting.found.born]
@@ -99,7 +103,7 @@ class Trends:
                 if index is None:
                     unmatched.append(sighting)
                 else:
-                    tracks.append(rivals.pop(index).then(sighting, is_returning))
+                    tracks.append(rivals.pop(index).then(sighting))
             rest = unmatched
         tracks += [Track((sighting,), sighting.found) for sighting in rest]
         tracks += [replace(it, is_alive=False) for it in itertools.chain(*waiting.values())]
@@ -118,10 +122,12 @@ class Trends:
 
 
 def _has_the_same_holder(track: Track, sighting: Sighting) -> bool:
-    found = sighting.found
-    if not found.holder:
-        return not track.named.holder and weight(track.found) * 8 >= weight(found) * track.is_alive
-    return track.named.is_state == found.is_state and is_same_group(track.named, found)
+    named, found = track.named, sighting.found
+    return bool(found.holder) and named.is_state == found.is_state and is_same_group(named, found)
+
+
+def _is_still_unnamed(track: Track, sighting: Sighting) -> bool:
+    return not track.named.holder and not sighting.found.holder
 
 
 def _has_lost_or_gained_its_name(track: Track, sighting: Sighting) -> bool:

@@ -1,10 +1,11 @@
 //! The functions behind `snapshot`, `why_alive` and the verdict of `torcharena run`.
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::os::thread_exit::ParkOnExit;
 use crate::python::census::{self, Extent, Subject, watch};
-use crate::python::host::Finding;
+use crate::python::host::{Finding, RootVariable};
 use crate::python::owned::threads;
 use crate::python::tracking::looks;
 use crate::sys::weak_storage::WeakStorage;
@@ -12,6 +13,8 @@ use crate::sys::weak_storage::WeakStorage;
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<StorageIds>()?;
     module.add_function(wrap_pyfunction!(census_of_process, module)?)?;
+    module.add_function(wrap_pyfunction!(find_again, module)?)?;
+    module.add_function(wrap_pyfunction!(listen_for_model_use, module)?)?;
     module.add_function(wrap_pyfunction!(outside_pool, module)?)?;
     module.add_function(wrap_pyfunction!(paths_to, module)?)?;
     module.add_function(wrap_pyfunction!(schedule_census, module)?)
@@ -51,6 +54,18 @@ fn outside_pool() -> Option<isize> {
 }
 
 #[pyfunction]
-fn schedule_census(py: Python<'_>, births: u64) -> bool {
-    looks::schedule(py, births)
+fn schedule_census(births: u64) {
+    looks::schedule(births);
+}
+
+#[pyfunction]
+fn listen_for_model_use() -> u64 {
+    looks::listen_for_model_use()
+}
+
+/// The objects of `roots` that are still alive, by name.
+#[pyfunction]
+fn find_again(py: Python<'_>, roots: Vec<RootVariable>) -> PyResult<Bound<'_, PyDict>> {
+    let _parking = ParkOnExit::new();
+    census::find_again(py, &roots)
 }

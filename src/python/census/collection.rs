@@ -65,11 +65,20 @@ pub(super) fn find(
 
 /// Whether it is a deque with a `maxlen`, or an `lru_cache` with a `maxsize`.
 fn has_a_bound(object: &Bound<'_, PyAny>) -> bool {
-    let (class, deque) = (object.get_type(), &host(object.py()).deque);
-    let bound = || match is_a(object, deque) {
-        true => deque.bind(object.py()).getattr("maxlen")?.call_method1("__get__", (object,)),
-        false => class.call_method1("cache_info", (object,))?.getattr("maxsize"),
-    };
-    (is_a(object, deque) || class_name(object) == "functools._lru_cache_wrapper")
-        && bound().is_ok_and(|bound| !bound.is_none())
+    let deque = &host(object.py()).deque;
+    if is_a(object, deque) {
+        let maxlen = deque.bind(object.py()).getattr("maxlen");
+        return (maxlen.and_then(|it| it.call_method1("__get__", (object,))))
+            .is_ok_and(|bound| !bound.is_none());
+    }
+    // `cache_info()` runs Python code, and so would let other threads run in the middle of a census.
+    // Only a bounded cache links its entries in order of use.
+    let mut has_links = false;
+    if class_name(object) == "functools._lru_cache_wrapper" {
+        each_referent(object, |part| {
+            let first = part.cast_exact::<PyDict>().ok().and_then(|it| it.iter().next());
+            has_links |= first.is_some_and(|(_, it)| class_name(&it) == "functools._lru_list_elem");
+        });
+    }
+    has_links
 }

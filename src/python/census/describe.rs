@@ -1,6 +1,7 @@
 //! Says of each group what a verdict and a remedy need: its holder, its container and its graph.
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::collection;
@@ -56,7 +57,9 @@ pub(super) fn describe<'py>(
 
         let collection = collection::find(walk, group.anchors.iter().copied(), &is_subject);
         let parent = Some(example.parent).filter(|&parent| parent != group.example);
-        let root = walk.ancestry(group.example).last().and_then(|it| walk.roots.get(&it));
+        let top = walk.ancestry(group.example).last().unwrap_or(group.example);
+        let (root, value) = (walk.roots.get(&top), &walk.nodes[top].object);
+        let lasts = host::native(value).is_none() && !value.is_instance_of::<PyTuple>();
         let (stack, is_excused) = match BIRTHS.read(walk.py).get(address(&example.object)) {
             Some(record) => (record.stack.clone(), is_excused(record)),
             None => (None, false),
@@ -77,6 +80,8 @@ pub(super) fn describe<'py>(
             holder: path(walk, group.example),
             pattern: group.holder,
             root_code: root.and_then(|root| root.code),
+            root_variable: (root.filter(|root| lasts && root.code.is_some()))
+                .map(|root| (root.name.clone(), address(value), value.get_type_ptr() as usize)),
             collection: collection.as_ref().and_then(|it| path(walk, it.node)),
             owner: (collection.as_ref().map(|it| it.node).or(parent))
                 .map(|owner| address(&walk.nodes[owner].object)),

@@ -16,5 +16,5 @@ mod walk;
 pub(crate) mod watch;
 
 pub(crate) use holders::paths_to;
-pub(crate) use roots::Extent;
+pub(crate) use roots::{Extent, find_again};
 pub(crate) use survey::{Subject, take, take_fully};

@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::path::Path;
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::steps::type_name;
 use super::walk::{Root, Walk};
 use crate::python::cpython::{
-    address, each_referent, exit_callbacks, is_a, reference_count, stack_values,
+    CollectorPaused, address, each_referent, exit_callbacks, is_a, reference_count, stack_values,
 };
-use crate::python::host::{self, host};
+use crate::python::host::{self, RootVariable, host};
 use crate::python::reach::{self, Variable, globals_of_users_modules, named};
 use crate::python::tracking::BIRTHS;
 
@@ -34,6 +34,21 @@ pub(super) fn variables<'py>(
     let known: FxHashSet<_> = found.iter().filter_map(|it| it.home).collect();
     let others = globals_of_users_modules(&modules(py)?).into_iter();
     found.extend(others.filter(|it| it.home.is_none_or(|home| !known.contains(&home))));
+    Ok(found)
+}
+
+/// A returning function's variables cannot be read, but their values are still on the heap.
+pub(crate) fn find_again<'py>(
+    py: Python<'py>,
+    roots: &[RootVariable],
+) -> PyResult<Bound<'py, PyDict>> {
+    let names: FxHashMap<_, _> = roots.iter().map(|it| ((it.1, it.2), &it.0)).collect();
+    let (_paused, found) = (CollectorPaused::new(py), PyDict::new(py));
+    for object in py.import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()? {
+        if let Some(name) = names.get(&(address(&object), object.get_type_ptr() as usize)) {
+            found.set_item(name, object)?;
+        }
+    }
     Ok(found)
 }
 

@@ -11,7 +11,7 @@ use super::devices::DeviceNames;
 use super::paths::Patterns;
 use super::roots::{self, Extent};
 use super::walk::Walk;
-use crate::budget::Charge;
+use crate::budget::{AccountId, Charge};
 use crate::leaks::{self, Sighting, Storage, Via};
 use crate::python::block::Unscoped;
 use crate::python::cpython::{CollectorPaused, address, is_a};
@@ -30,6 +30,8 @@ pub(crate) enum Subject<'a, 'py> {
     Arena { arena: &'a Rc<Arena>, globals: Option<Bound<'py, PyDict>> },
     /// Every tensor, whoever made it. Birth times are serial numbers, where an arena saw them.
     Process,
+    /// As `Process`, but only the storage that a shared budget pays for.
+    Budget(AccountId),
 }
 
 struct Census<'a, 'py> {
@@ -70,7 +72,7 @@ pub(crate) fn take<'py>(
     let (survivors, serial) = (subject.survivors(&BIRTHS.read(py)), BIRTHS.read(py).serial);
     let globals = match subject {
         Subject::Arena { globals, .. } => globals.as_ref(),
-        Subject::Site(_) | Subject::Process => None,
+        Subject::Site(_) | Subject::Process | Subject::Budget(_) => None,
     };
     let mut walk = roots::walk(py, roots::variables(py, globals)?, extent, None)?;
     let alive = survivors.into_iter().filter_map(|it| Some(BIRTHS.read(py).find(py, it)?.0));
@@ -83,6 +85,12 @@ pub(crate) fn take<'py>(
         let is_live =
             |it: &&Bound<PyAny>| is_a(it, &host(py).tensor) && !is_a(it, &host(py).released_tensor);
         wanted.extend(objects().filter(is_live).map(address));
+    }
+    if matches!(subject, Subject::Budget(_)) {
+        let is_paid_for = |it: &&Bound<PyAny>| {
+            host::facts(it).and_then(|it| it.with_charge(|it| subject.pays(it))?).is_some()
+        };
+        wanted.extend(objects().filter(is_paid_for).map(address));
     }
     let owners = objects().filter(|it| training::is_stateful(it)).cloned();
     let census = Census {
@@ -125,7 +133,7 @@ impl Subject<'_, '_> {
                 let account = arena.account();
                 Some(account.devices().iter().map(|&device| account.live_on(device)).sum())
             }
-            Self::Process => None,
+            Self::Process | Self::Budget(_) => None,
         }
     }
 
@@ -133,10 +141,10 @@ impl Subject<'_, '_> {
     fn survivors(&self, births: &Births) -> Vec<(usize, u64)> {
         let handed_on: FxHashSet<_> = match self {
             Self::Arena { arena, .. } => arena.handed_on.borrow().iter().copied().collect(),
-            Self::Site(_) | Self::Process => FxHashSet::default(),
+            Self::Site(_) | Self::Process | Self::Budget(_) => FxHashSet::default(),
         };
         let is_wanted = |&(address, record): &(usize, &Record)| match (self, &record.birth) {
-            (_, None) => false,
+            (_, None) | (Self::Budget(_), _) => false,
             (Self::Process, _) => true,
             (Self::Site(site), Some(birth)) => {
                 record.is_survivor && std::ptr::eq(&*birth.site, *site)
@@ -160,6 +168,7 @@ impl Subject<'_, '_> {
                 .map(|it| Some(it.number)),
             Self::Arena { arena, .. } => charge.is_within(arena.account().id()).then_some(None),
             Self::Process => Some(None),
+            Self::Budget(account) => charge.is_within(*account).then_some(None),
         }
     }
 }
@@ -170,7 +179,7 @@ impl Census<'_, '_> {
             Subject::Site(site) => {
                 record.birth.as_ref().filter(|it| std::ptr::eq(&*it.site, *site)).map(|it| it.pass)
             }
-            Subject::Arena { .. } | Subject::Process => Some(record.serial),
+            Subject::Arena { .. } | Subject::Process | Subject::Budget(_) => Some(record.serial),
         }
     }
 
@@ -205,12 +214,14 @@ impl Census<'_, '_> {
             Subject::Arena { .. } => {
                 node.sequence.map(|it| (it as f64 * self.serials_per_node) as u64)
             }
-            Subject::Process => None,
+            Subject::Process | Subject::Budget(_) => None,
         });
         // The watch keeps a buffer and its graph in one group. A report of kinds tells them apart.
         let has_graph = match self.subject {
             Subject::Site(_) => host::facts(anchor).is_some_and(|it| it.node().is_some()),
-            Subject::Arena { .. } | Subject::Process => node.via == Some(Via::Graph),
+            Subject::Arena { .. } | Subject::Process | Subject::Budget(_) => {
+                node.via == Some(Via::Graph)
+            }
         };
         let anchors_record = births.get(address(anchor));
         let anchors_birth = anchors_record.and_then(|record| record.birth.as_ref());

@@ -12,6 +12,7 @@ use crate::pool;
 use crate::python::cpython::collector_is_enabled;
 use crate::python::host::{Alarm, Next, Sign, callbacks};
 use crate::python::tracking::{Arena, BIRTHS, Purpose, looks};
+use crate::sys::cuda;
 
 /// Call it once the arena has closed.
 #[inline]
@@ -52,10 +53,9 @@ fn sample_process(py: Python<'_>, arena: &Arena) -> PyResult<()> {
     if site.has_warned.get() || arena.options.purpose != Purpose::Ordinary {
         return Ok(());
     }
-    let Some(bytes) = resident_bytes() else { return Ok(()) };
+    let Some(bytes) = process_bytes(py)? else { return Ok(()) };
     if site.first_measure.get().is_none() {
-        let outside = bytes as isize - pool::reserved_bytes() as isize;
-        site.first_measure.set(Some((BIRTHS.read(py).serial, outside)));
+        site.first_measure.set(outside_pool().map(|outside| (BIRTHS.read(py).serial, outside)));
     }
     if !site.climb.borrow_mut().has_risen(pass, bytes) {
         return Ok(());
@@ -65,8 +65,15 @@ fn sample_process(py: Python<'_>, arena: &Arena) -> PyResult<()> {
     let Some(look) = look else { return Ok(()) };
     collect_garbage(py)?;
     judge(py, arena, if look == Look::First { Sign::Climb } else { Sign::LongClimb })?;
-    site.climb.borrow_mut().rebase(pass, resident_bytes().unwrap_or(bytes));
+    let bytes = process_bytes(py)?.unwrap_or(bytes);
+    site.climb.borrow_mut().rebase(pass, bytes);
     Ok(())
+}
+
+/// Resident memory and GPU memory together. It only prompts a look, which goes by device.
+fn process_bytes(py: Python<'_>) -> PyResult<Option<usize>> {
+    let on_gpus = if cuda::has_started() { callbacks(py).gpu_bytes(py)? } else { Some(0) };
+    Ok(resident_bytes().zip(on_gpus).map(|(resident, on_gpus)| resident + on_gpus as usize))
 }
 
 /// The number of the outermost module call that this thread is in.
@@ -82,7 +89,7 @@ fn collect_garbage(py: Python<'_>) -> PyResult<()> {
 }
 
 fn judge(py: Python<'_>, arena: &Arena, sign: Sign) -> PyResult<Next> {
-    let (site, account) = (&*arena.site, arena.account());
+    let site = &*arena.site;
     // It is set meanwhile, so that two threads do not both warn.
     if site.has_warned.get() || site.is_judging.replace(true) {
         return Ok(Next::Wait);
@@ -93,14 +100,12 @@ fn judge(py: Python<'_>, arena: &Arena, sign: Sign) -> PyResult<Next> {
         name: arena.options.name.as_deref().map(Into::into),
         passes: site.passes.get(),
         frees_graphs: arena.options.free_graphs,
-        had_temporaries: account
-            .devices()
-            .iter()
-            .any(|&it| account.peak_on(it) > account.live_on(it)),
         measured_since: site.first_measure.get().map_or(0, |(births, _)| births),
         outside_pool: site.first_measure.get().map(|(_, bytes)| bytes).zip(outside_pool()),
     };
     let subject = if sign == Sign::Survivors { Subject::Site(site) } else { Subject::Process };
+    // The census needs memory of its own, which must not add to the program's peak.
+    pool::make_way(32 << 20);
     let next = survey::take_fully(py, &subject).and_then(|findings| {
         let notes = site.notes.get_or_init(|| PyDict::new(py).unbind());
         callbacks(py).judge_watch(py, alarm, findings, notes.bind(py))

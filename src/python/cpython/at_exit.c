@@ -11,9 +11,10 @@ PyObject* ta_at_exit_part(Py_ssize_t count, Py_ssize_t index, int part) {
   return NULL;
 #else
   const struct atexit_state* state = &PyInterpreterState_Get()->atexit;
-  if (state->ncallbacks != count || state->callback_len < count || !state->callbacks[index]) {
-    return NULL;
-  }
+  // The table grows by 16 entries at a time.
+  int fits = state->ncallbacks == count && state->callback_len >= count &&
+             state->callback_len % 16 == 0;
+  if (!fits || !state->callbacks[index]) return NULL;
   PyObject* const parts[] = {state->callbacks[index]->func, state->callbacks[index]->args,
                              state->callbacks[index]->kwargs};
   return parts[part];

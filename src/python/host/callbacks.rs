@@ -68,6 +68,8 @@ callbacks! {
     fn judge_watch(alarm: Alarm, findings: Vec<Finding>, notes: &Bound<'_, PyDict>) -> PyResult<Next>;
     /// A number for the outermost module call that this thread is in.
     fn module_call() -> PyResult<Option<u64>>;
+    /// What torch has allocated on all GPUs together, in arenas or not. `None` if it cannot say.
+    fn gpu_bytes() -> PyResult<Option<u64>>;
     /// Warns at most once for each line.
     fn warn_once(text: &str, line: SourceLine) -> PyResult<()>;
     /// Marks a tensor that a real run would have released, so that using it warns.

@@ -34,6 +34,9 @@ impl From<Via> for PinnedBy {
     }
 }
 
+/// A local variable's name, and the `id` of its value and of that value's class.
+pub(crate) type RootVariable = (String, usize, usize);
+
 /// One group of live tensors that a census found.
 #[pyclass(frozen, get_all, module = "torcharena._native")]
 #[derive(Clone)]
@@ -58,6 +61,8 @@ pub(crate) struct Finding {
     pub(crate) pattern: u64,
     /// The `id` of the code of the running function whose variable starts the path.
     pub(crate) root_code: Option<usize>,
+    /// That variable, unless its value is a tensor or a tuple, whose addresses are soon reused.
+    pub(crate) root_variable: Option<RootVariable>,
     /// The path to the container in which the members' paths part.
     pub(crate) collection: Option<String>,
     /// The `id` of that container, or else of what holds the newest member.
@@ -107,8 +112,6 @@ pub(crate) struct Alarm {
     pub(crate) name: Option<String>,
     pub(crate) passes: u64,
     pub(crate) frees_graphs: bool,
-    /// Whether the last pass freed any of what it allocated.
-    pub(crate) had_temporaries: bool,
     /// The count of births when the process was first measured.
     pub(crate) measured_since: u64,
     /// Resident bytes outside the pool: then, and just before this census.

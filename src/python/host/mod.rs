@@ -10,7 +10,7 @@ mod tensors;
 mod values;
 
 pub(crate) use errors::{ArenaError, OutOfMemoryError, OwnershipError, WrongThreadError};
-pub(crate) use findings::{Alarm, Finding, Next, Sign};
+pub(crate) use findings::{Alarm, Finding, Next, RootVariable, Sign};
 pub(crate) use lent::{Host, callbacks, connect, host, is_container};
 pub(crate) use tensors::{existing_object, facts, native};
 pub(crate) use values::{Cause, Fate, HandleEnd, ReleaseRecord, SourceLine};
