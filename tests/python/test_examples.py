@@ -1,10 +1,12 @@
 """The examples and the manual's code run."""
 
+import importlib.metadata
 import re
 import tomllib
 
 import pytest
 
+import torcharena
 from support import ROOT, python, succeeds
 from torcharena._loader.checks import OLDEST_TORCH
 
@@ -43,3 +45,7 @@ def test_every_pin_of_torch_is_the_same_and_the_package_itself_has_none():
 def test_a_pretrained_resnet_classifies_a_photo_the_same_in_an_arena():
     output = succeeds(python(ROOT / "examples" / "classify_photo.py"))
     assert "identical" in output and "palace" in output
+
+
+def test_the_version_is_the_distributions():
+    assert torcharena.__version__ == importlib.metadata.version("torcharena")

@@ -1,6 +1,6 @@
 """Connects the extension, then gathers the public names that need it."""
 
-from .._loader import extension  # noqa: F401  # checks torch before anything else imports it
+from .._loader import extension  # checks torch before anything else imports it
 
 # isort: split
 from .._report.report import Report
@@ -30,6 +30,7 @@ __all__ = [
     "Resource",
     "Shared",
     "Ticket",
+    "__version__",
     "arena",
     "is_released",
     "keep",
@@ -43,6 +44,8 @@ __all__ = [
     "unscoped",
     "why_alive",
 ]
+
+__version__ = extension.native.VERSION
 
 host.connect()
 cuda_graphs.follow()

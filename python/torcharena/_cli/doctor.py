@@ -79,6 +79,7 @@ def _adapter() -> dict[str, Any]:
 
     origin = "shipped" if extension.adapter_file.parent == adapter.SHIPPED else "compiled here"
     return {
+        "torcharena": extension.native.VERSION,
         "built for torch": "{}.{}, C++11 ABI".format(*checks.torch_minor()),
         "adapter": f"{origin} ({extension.adapter_file})",
     }

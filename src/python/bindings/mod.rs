@@ -25,6 +25,7 @@ use crate::python::tracking::Purpose;
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<arena::ArenaObject>()?;
     module.add_class::<budget::BudgetObject>()?;
     module.add_class::<Capture>()?;
