@@ -62,6 +62,7 @@ pub(crate) unsafe fn record_birth(py: Python<'_>, address: usize, is_handle: boo
     let recorder = arena.recorder.as_deref();
     let stack = recorder.filter(|recorder| recorder.stacks).map(|_| cpython::user_stack(py));
     bump(&arena.ledger.born);
+    looks::hear_birth(py);
     let mut births = BIRTHS.write(py);
     let census_is_due = recorder
         .is_some_and(|it| it.sample(births.records.len()) | looks::is_due(py, births.serial));
