@@ -4,9 +4,10 @@ VENV ?= .venv
 STEPS ?= 1000000
 SECONDS ?= 1200
 PROFILE ?= release
-# What `make test-matrix` runs: a Python, a torch, and the core files or the whole suite.
+# What `make test-matrix` runs: a Python, a torch, and the core files, the CUDA tests or the rest.
 MATRIX ?= 3.11/2.10/core 3.11/2.11/whole 3.11/2.12/core 3.11/2.13/core 3.11/2.14/core \
-	3.11/2.15/whole 3.11/2.16/whole 3.12/2.16/core 3.13/2.16/core 3.14/2.16/core
+	3.11/2.15/whole 3.11/2.16/whole 3.12/2.16/core 3.13/2.16/core 3.14/2.16/core \
+	3.12/2.11/cuda 3.14/2.16/cuda
 INSTALLS ?= wheel sdist git
 
 # torch-sys and PyO3 find torch and Python through these.
@@ -54,6 +55,7 @@ $(VENV)/.sparse_solve: $(VENV)/.dependencies $(SOURCES) $(EXAMPLE_SOURCES)
 
 demo: $(VENV)/.torcharena
 	$(PY) examples/digits.py
+	$(PY) examples/fit.py
 	$(PY) benches/compare.py --sides stock,arena --rounds 1 fragmenting large-activations
 
 test: test-rust test-python
@@ -112,6 +114,7 @@ bench: setup
 	$(PY) benches/overhead.py
 	tests/cuda/with-cuda $(PY) benches/device_overhead.py
 	$(PY) benches/scaling.py
+	$(PY) benches/spilling.py
 	$(PY) benches/compare.py --chart target/performance.svg
 
 bench-rust: $(VENV)/.dependencies

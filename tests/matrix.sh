@@ -12,20 +12,21 @@ trap 'rm -rf "$TORCHARENA_CACHE"' EXIT
 unset PYTHONPATH
 
 run() {
-  local python torch suite group files
+  local python torch suite group files launcher=()
   IFS=/ read -r python torch suite <<<"$1"
   case $suite in
-    core) group=test-core files=(tests/python/test_{adapter,block_end,free_graphs,handles,released}.py) ;;
+    core) group=test-core files=(tests/python/test_{adapter,block_end,budget,free_graphs,handles,profile,released,spill}.py) ;;
+    cuda) group=test-core files=(tests/cuda) launcher=(tests/cuda/with-cuda) ;;
     # sparse_solve is tied to tch's torch, where `make test` runs it.
     whole) group=test files=(--ignore tests/python/test_custom_operator.py) ;;
-    *) echo "$1 must end in /core or /whole." && return 2 ;;
+    *) echo "$1 must end in /core, /cuda or /whole." && return 2 ;;
   esac
   local venv=$CACHE/venvs/python$python-torch$torch
   "$uv" venv --quiet --allow-existing --python "$CACHE/python$python/bin/python" "$venv" &&
     "$uv" pip install --quiet --python "$venv" --group "$group" "torch==$torch.*" &&
     "$uv" pip install --quiet --python "$venv" --reinstall-package torcharena dist/*-cp"${python/./}"-*.whl &&
     "$venv/bin/torcharena" doctor | grep -E '^adapter +shipped' &&
-    "$venv/bin/python" -m pytest -q -m "not slow" "${files[@]}"
+    PATH="$venv/bin:$PATH" "${launcher[@]}" python -m pytest -q -m "not slow" "${files[@]}"
 }
 
 results=() status=0

@@ -155,6 +155,16 @@ def test_trim_empties_torchs_cache_unless_a_capture_is_open():
     gc.collect()
 
 
+def test_trim_is_harmless_while_a_mempool_is_in_use():
+    pool, stream = torch.cuda.MemPool(), torch.cuda.Stream()
+    on_gpu(1).record_stream(stream)
+    with torch.cuda.use_mem_pool(pool):
+        held = on_gpu(4)
+        trim()
+    assert sum(segment["allocated_size"] for segment in pool.snapshot()) == held.nbytes
+    del held
+
+
 OTHER_BACKEND = """
     import os, pytest, torch
     from torcharena import arena

@@ -32,13 +32,13 @@ class Growth:
             torch.cat([mebibytes(1), torch.full([9], 1.0)]).repeat(9)
         trim()
         Path("/proc/self/clear_refs").write_text("5")
-        self.start = status("VmRSS")
+        self.start = status("RssAnon")
 
     def now(self):
-        return status("VmRSS") - self.start
+        return status("RssAnon") - self.start
 
     def peak(self):
-        return status("VmHWM") - self.start
+        return status("VmHWM") - status("RssFile") - status("RssShmem") - self.start
 
 
 def with_slack(size):

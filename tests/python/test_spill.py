@@ -309,7 +309,7 @@ def test_a_census_and_release_all_bring_nothing_back():
         loss = keep(model(x).square().mean())
         push_everything_out()
         before = moved(block)
-        block._census(None)
+        block._census(None, True)
     assert moved(block) == before and block.stats.live_bytes < 1024
     loss.backward()
     assert same_bits(gradients(model), expected)

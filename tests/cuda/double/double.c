@@ -61,6 +61,6 @@ long cuda_double_stream_waits(void) { return waits; }
 int cuda_double_has_context(int device) { return has_context[device]; }
 size_t cuda_double_used(int device) { return used[device]; }
 /* While set, work on a stream is put off for as long as CUDA allows. */
-void cuda_double_set_lazy(int value) { is_lazy = value, finish_all(); }
+void cuda_double_set_lazy(int value) { is_lazy = value; finish_all(); }
 /* While set, no event completes, as if the device were far behind. */
 void cuda_double_set_busy(int value) { busy = value; }
