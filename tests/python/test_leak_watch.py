@@ -1,187 +1,215 @@
-"""Loops that leak are named once, and loops that do not are left in peace."""
+"""The leak watch is quiet about correct loops, and sees leaks that leave no survivors.
+
+`test_remedies.py` has the loops that it names. `tests/cuda/test_leaks.py` repeats both on a GPU.
+"""
 
 import collections
-import gc
-import types
-import warnings
+import functools
+import itertools
+import json
+import threading
 
 import pytest
 import torch
+from loops import THRESHOLD, State, watch
 from torch import nn
 
-from support import MIB, isolated, mebibytes, place, tiny_llama
-from torcharena import LeakWarning, arena, keep, stats
-
-# The watch looks at no smaller growth, so a loop that stays below this cannot test it.
-THRESHOLD = 32 * MIB
+import leaks
+from support import MIB, isolated, tiny_llama
+from torcharena import LeakWarning, arena, keep, snapshot, stats, why_alive
 
 
-def watch(step, passes=60, **options):
-    """Runs the passes at a line of their own, and returns the leak warnings and the most bytes."""
-    state, levels = types.SimpleNamespace(items=[], total=0), []
-    loop = "for _ in range(passes):\n with arena(**options) as block: step(state)\n"
-    loop += " levels.append(stats()[1])\nassert block.stats.born, 'the arenas saw nothing'"
-    names = {"arena": arena, "stats": stats, "step": step, "state": state, "levels": levels}
-    before = stats().live_bytes
-    with warnings.catch_warnings(record=True, action="always", category=LeakWarning) as caught:
-        exec(
-            compile(loop, f"<loop {id(state)} {step}>", "exec"),
-            {**names, "passes": passes, "options": options},
-        )
-    return [it.message for it in caught if it.category is LeakWarning], max(levels) - before
+@pytest.fixture
+def device():
+    return "cpu"
 
 
-WEIGHT = torch.ones(MIB // 4, requires_grad=True)
+def test_memory_that_torch_only_wraps_counts_too():
+    def step(state):
+        state.items.append(torch.frombuffer(bytearray(4 * MIB), dtype=torch.uint8))
+
+    [report], _ = watch(step)
+    assert report.groups[0].bytes_per_pass == 4 * MIB
 
 
-def appends(state):
-    state.items.append(torch.ones(MIB // 4))
+def test_the_list_of_a_running_comprehension_is_found_on_its_stack(device):
+    @arena()
+    def predict():
+        return State(device).block()
+
+    with pytest.warns(LeakWarning, match=r"held by   <list in use at test_leak_watch.py:\d+>\["):
+        [predict() for _ in range(16)]
 
 
-def stores_a_loss(state):
-    state.items.append({"loss": (WEIGHT * mebibytes(1)).sum()})
+@isolated
+def test_batches_born_in_the_for_header_hide_no_leak(device):
+    batches = itertools.cycle(torch.ones(MIB, device=device) for _ in itertools.count())
+    [report], _ = watch(lambda state: state.batch.sum(), 40, State(device), batches)
+    [group] = report.groups
+    assert "batches.<itertools.cycle>[" in group.holder and group.bytes_per_pass == 4 * MIB
+    assert group.device.startswith(device)
 
 
-def sums_losses(state):
-    state.total += WEIGHT.exp().mean()
+@isolated
+def test_graphs_that_hold_only_their_nodes_are_a_leak(device):
+    [report], _ = watch(leaks.logs_after_backward, 120, State(device))
+    [group] = report.groups
+    assert group.holder.startswith("state.items[") and ".detach()" in group.remedy
+    assert f"{group.graph_nodes:,} autograd nodes" in str(report)
+    assert group.graph_nodes == 2000 * group.count
 
 
-def stores_a_view(state):
-    state.items.append(mebibytes(1)[:8])
-
-
-def stores_an_array(state):
-    state.items.append(mebibytes(1)[:8].numpy())
-
-
-def stores_errors(state):
-    def fail():
-        activation = torch.ones(MIB // 4)
-        raise KeyError
-
-    try:
-        fail()
-    except KeyError as error:
-        state.items.append(error)
-
-
-def chains_a_buffer(state):
-    if not state.items:
-        state.items.append(nn.Sequential(nn.Identity()))
-        state.items[0][0].register_buffer("level", torch.zeros(()))
-    layer = state.items[0][0]
-    layer.level = layer.level.lerp((WEIGHT * mebibytes(1)).mean(), 0.5)
-
-
-def forgets_hooks(state):
-    class Recorder:
-        def record(self, *arguments):
-            self.last = torch.ones(MIB // 4)
-
-    state.items = state.items or [nn.Identity()]
-    state.items[0].register_forward_hook(Recorder().record)
-    state.items[0](None)
-
-
-def makes_a_native_cycle(state):
-    leaf = torch.ones(MIB // 4).requires_grad_()
-    with warnings.catch_warnings(action="ignore"):
-        leaf.cos().sum().backward(create_graph=True)
-
-
-def wraps_foreign_memory(state):
-    state.items.append(torch.frombuffer(bytearray(MIB), dtype=torch.uint8))
-
-
-@pytest.mark.parametrize(
-    ("step", "line", "holder", "advice"),
-    [
-        (appends, "append(", "state.items[", "keep()"),
-        (stores_a_loss, "append(", "]['loss']", "free_graphs=True"),
-        (sums_losses, "+=", "state.total", "through an autograd graph"),
-        (stores_a_view, "append(", "state.items[", "small view pins its whole base"),
-        (stores_an_array, "append(", "state.items[", "through NumPy arrays"),
-        (stores_errors, "activation", ".tb_frame.f_locals['activation']", "clear_frames"),
-        (chains_a_buffer, "lerp", "state.items[0][0].level", "detach()"),
-        (forgets_hooks, "self.last", ".__self__.last", ".remove()"),
-        (makes_a_native_cycle, "leaf =", "native code", "create_graph=True"),
-        (wraps_foreign_memory, "append(", "state.items[", "keep()"),
-    ],
-)
-def test_a_leak_is_named_once_by_line_holder_and_remedy(step, line, holder, advice):
-    [warning], _ = watch(step, passes=80)
-    text, [group] = str(warning), warning.report.groups
-    assert place(step, line) in text and holder in text and advice in text
-    assert 0.9 * MIB < group.bytes_per_pass < 2.2 * MIB and 24 * MIB < group.total_bytes < 48 * MIB
-
-
-def makes_a_python_cycle(state):
-    cycle = [mebibytes(4)]
-    cycle.append(cycle)
+@isolated
+def test_growth_outside_tensors_is_reported_as_such(device):
+    state = State(device)
+    [report], _ = watch(leaks.copies_out_of_torch, 40, state)
+    grown = json.loads(report.to_json())["summary"]["resident_growth_bytes"]
+    assert not report.groups and 2 * THRESHOLD <= grown <= 160 * MIB
+    assert "outside tensors" in str(report)
 
 
 class KeepsItsResult(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
-        context.result = x.tanh()
+        context.result = x.new_empty(MIB)
         return context.result
 
     @staticmethod
     def backward(context, gradient):
-        return gradient * (1 - context.result**2)
+        return gradient.sum()
 
 
 def cycles_through_a_context(state):
-    KeepsItsResult.apply(WEIGHT).sum().backward()
+    KeepsItsResult.apply(torch.ones((), device=state.device).requires_grad_()).sum().backward()
 
 
-@pytest.mark.parametrize("step", [makes_a_python_cycle, cycles_through_a_context])
-def test_garbage_cycles_are_collected_in_time_and_in_silence(step):
-    caught, most = watch(step, passes=150)
-    assert not caught and most < 48 * MIB
+@pytest.mark.parametrize("step", [leaks.makes_garbage, cycles_through_a_context])
+def test_garbage_cycles_are_collected_in_time_and_in_silence(step, device):
+    reports, levels = watch(step, 40, State(device))
+    assert not reports and max(levels) < 48 * MIB
 
 
-@isolated
-def test_a_disabled_collector_is_left_alone():
-    gc.disable()
-    [warning], most = watch(makes_a_python_cycle, passes=20)
-    assert most == 80 * MIB and not gc.isenabled()
-
-
-@pytest.mark.parametrize(
-    "step", [stores_a_loss, chains_a_buffer, makes_a_native_cycle, cycles_through_a_context]
-)
-def test_free_graphs_makes_it_flat(step):
-    caught, most = watch(step, free_graphs=True)
-    assert not caught and most < 2 * MIB
+def test_free_graphs_breaks_a_cycle_through_a_context(device):
+    reports, levels = watch(cycles_through_a_context, state=State(device), free_graphs=True)
+    assert not reports and max(levels) < MIB
 
 
 def keeps(state):
-    state.items.append(keep(mebibytes(1)[:8]))
+    state.items.append(keep(state.block()[:8]))
 
 
-def replaces_a_growing_cache(state):
+def lengthens_a_kv_cache(state):
+    step = state.block(1).view(1, 8, -1, 64)
+    old = state.cache if state.number else [step[:, :, :0]] * 2
+    state.cache = [torch.cat([it, step], dim=2) for it in old]
+
+
+def lengthens_a_kv_cache_and_keeps_each_token(state):
     state.items.append(torch.ones(1))
-    state.cache = torch.cat([getattr(state, "cache", torch.ones(0)), mebibytes(1)])
+    lengthens_a_kv_cache(state)
+
+
+def fills_the_slots_of_a_kv_cache(state):
+    state.items = state.items or [None] * 24
+    state.items[state.number] = state.block(2), state.block(2)
 
 
 def fills_a_ring(state):
-    state.items = state.items or collections.deque(maxlen=50)
-    state.items.append(mebibytes(1))
+    state.items = state.items or collections.deque(maxlen=20)
+    state.items.append(state.block())
+
+
+def fills_an_lru_cache(state):
+    state.items = state.items or [functools.lru_cache(maxsize=20)(lambda key: state.block())]
+    state.items[0](state.number)
 
 
 def makes_its_state_late(state):
     state.items.append(torch.ones(1))
-    if len(state.items) == 10:
-        state.moments = [mebibytes(1) for _ in range(64)]
+    if state.number == 10:
+        state.moments = [state.block(1) for _ in range(64)]
 
 
-@pytest.mark.parametrize(
-    "step", [keeps, replaces_a_growing_cache, fills_a_ring, makes_its_state_late]
-)
-def test_what_is_kept_replaced_or_bounded_is_no_leak(step):
-    caught, most = watch(step, passes=80)
-    assert not caught and most > THRESHOLD
+def builds_a_model(state):
+    layer = nn.utils.skip_init(nn.Linear, 2048, 1024, device=state.device)
+    state.items.append(layer.half())
+
+
+CORRECT_STEPS = [
+    keeps,
+    lengthens_a_kv_cache_and_keeps_each_token,
+    fills_the_slots_of_a_kv_cache,
+    fills_a_ring,
+    fills_an_lru_cache,
+    makes_its_state_late,
+    builds_a_model,
+]
+
+
+@pytest.mark.parametrize("step", CORRECT_STEPS)
+def test_what_is_kept_replaced_bounded_or_being_built_is_no_leak(step, device):
+    reports, levels = watch(step, 24, State(device))
+    assert not reports and max(levels) > THRESHOLD
+
+
+class Layer(nn.Linear):
+    def forward(self, x):
+        with arena():
+            return super().forward(x).relu()
+
+
+def function_layer(layer, x):
+    with arena():
+        return layer(x).relu()
+
+
+@pytest.mark.parametrize("has_module_around", [True, False])
+def test_the_layers_of_one_forward_pass_are_no_leak(has_module_around, device):
+    kind = Layer if has_module_around else nn.Linear
+    model = nn.Sequential(*[kind(4, 4, device=device) for _ in range(16)])
+    before = stats(device).live_bytes
+    for _ in range(3):
+        x = torch.ones(MIB // 4, 4, device=device)
+        for part in [model] if has_module_around else model:
+            x = part(x) if has_module_around else function_layer(part, x)
+        assert stats(device).live_bytes - before > THRESHOLD
+        x.sum().backward()
+
+
+def test_a_leak_in_a_layer_is_still_one(device):
+    class Logging(nn.Module):
+        def forward(self, state):
+            with arena():
+                state.items.append(state.block())
+
+    model, state = Logging(), State(device)
+    with pytest.warns(LeakWarning, match="state.items"):
+        for _ in range(20):
+            model(state)
+
+
+@isolated
+def test_censuses_beside_a_thread_that_trains_change_none_of_its_values():
+    def train(is_done):
+        torch.manual_seed(0)
+        model = nn.Sequential(*[nn.Linear(16, 16) for _ in range(20)])
+        batch, gradients = torch.ones(4, 16), set()
+        while not is_done.is_set():
+            model.zero_grad()
+            model(batch).sum().backward()
+            gradients.add(tuple(it.grad.sum().item() for it in model.parameters()))
+        assert len(gradients) == 1
+
+    is_done = threading.Event()
+    trainer = threading.Thread(target=train, args=[is_done])
+    trainer.start()
+    try:
+        for _ in range(2):
+            assert len(watch(leaks.stores_a_loss, 12).reports) == 1
+            assert snapshot().groups and why_alive(torch.ones(1)) == []
+    finally:
+        is_done.set()
+        trainer.join()
 
 
 def test_a_thousand_steps_of_training_give_no_warning():
@@ -209,5 +237,5 @@ def test_a_thousand_steps_of_inference_give_no_warning(job):
             result = torch.stack(model.generate(torch.randint(64, (96, 2)), **options).logits)
         state.items.append(keep(result))
 
-    caught, most = watch(step, passes=1000)
-    assert not caught and most > THRESHOLD
+    reports, levels = watch(step, passes=1000)
+    assert not reports and max(levels) > THRESHOLD

@@ -107,6 +107,21 @@ def test_suppressions_match_files_and_holders():
         leak_check(suppress=3)
 
 
+def test_suppressions_match_whole_function_names_and_say_how_much_they_hid():
+    def warm_cache(stored):
+        stored.append(mebibytes(1))
+
+    def leak(stored):
+        warm_cache(stored)
+        stored.append({"other": torch.ones(1)})
+
+    assert report_of(leak, stacks=True, suppress=["warm"]).suppressed == 0
+    for pattern in "warm_cache", "warm_*":
+        report = report_of(leak, stacks=True, suppress=[pattern])
+        assert "1 group suppressed (1.0 MiB in 1 object)" in str(report)
+        assert json.loads(report.to_json())["summary"]["suppressed_bytes"] == MIB
+
+
 def test_reporting_runs_none_of_the_users_code():
     ran = []
 

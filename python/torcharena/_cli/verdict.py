@@ -1,7 +1,6 @@
 """Decides what kept growing in a program that `torcharena run` watches."""
 
 import contextlib
-import functools
 import gc
 import inspect
 import os
@@ -12,6 +11,7 @@ import time
 import traceback
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -156,18 +156,20 @@ class Verdict:
         holders = {it.root_code for it in findings}
         suspects = {it.root_code for it in findings if it.count >= LEAK_STEPS or weight(it) >= MIB}
         for stack in stacks:
-            wanted = holders
+            wanted, has_met_main = holders, False
             for frame in calls.outermost_first(stack):
                 if calls.is_module_call(frame):
                     self._time_module_call(calls.mark(frame))
                     break
-                code = frame.f_code
-                if id(code) in wanted and (mark := calls.mark(frame)):
+                code, is_main = frame.f_code, not has_met_main and _is_scripts_function(frame)
+                has_met_main |= is_main
+                # A function that spans two censuses may hold memory that is no tensor's.
+                is_wanted = id(code) in wanted or (is_main and frame.f_trace is not None)
+                mark = calls.mark(frame) if is_wanted or is_main else None
+                if mark and is_wanted:
                     own = {it.root_variable for it in findings if it.root_code == id(code)}
                     roots = [root for root in own if root]
-                    mark.on_return = functools.partial(
-                        self._look_as_it_returns, code.co_name, roots
-                    )
+                    mark.on_return = partial(self._look_as_it_returns, code.co_name, roots)
                     wanted = set() if self._is_over_budget() else suspects
 
     def _time_module_call(self, mark: calls.Mark | None) -> None:
@@ -181,6 +183,11 @@ class Verdict:
 
         extend()
         mark.on_return = extend
+
+
+def _is_scripts_function(frame: FrameType) -> bool:
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    return bool(is_function) and frame.f_globals.get("__name__") == "__main__"
 
 
 def _sample(now: int, outside: int | None, findings: list[native.Finding]) -> list[tuple[int, int]]:

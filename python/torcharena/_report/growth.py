@@ -1,7 +1,6 @@
 """Compares a group at one census with itself at another."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .._loader.extension import native
 
@@ -31,23 +30,24 @@ def uncharged_bytes(findings: Iterable[native.Finding]) -> int:
     )
 
 
-def is_same_group(before: native.Finding, now: native.Finding) -> bool:
-    """For two from one line and device. The shortest path to a container changes with the stack."""
-    return before.pattern == now.pattern or (now.owner is not None and before.owner == now.owner)
-
-
 def paired(
-    before: Iterable[native.Finding], now: Iterable[native.Finding]
+    before: Iterable[native.Finding], now: Sequence[native.Finding]
 ) -> list[tuple[native.Finding | None, native.Finding]]:
     """Each group of `now`, after what it was `before`."""
-    by_line = defaultdict(list)
-    for found in before:
-        by_line[found.device, found.born].append(found)
-    pairs = []
-    for found in now:
-        same = (it for it in by_line[found.device, found.born] if is_same_group(it, found))
-        pairs.append((max(same, key=weight, default=None), found))
-    return pairs
+    by_pattern = {(it.device, it.born, it.pattern): it for it in sorted(before, key=weight)}
+    # The shortest path to a container changes with the stack.
+    gone = by_pattern.keys() - {(it.device, it.born, it.pattern) for it in now}
+    by_owner: dict[tuple[object, ...], native.Finding] = {
+        (it.device, it.born, it.owner): it
+        for key, it in by_pattern.items()
+        if key in gone and it.owner
+    }
+
+    def earlier(found: native.Finding) -> native.Finding | None:
+        line = found.device, found.born
+        return by_pattern.get((*line, found.pattern)) or by_owner.get((*line, found.owner))
+
+    return [(earlier(found), found) for found in now]
 
 
 def is_filling(before: native.Finding, now: native.Finding) -> bool:

@@ -5,6 +5,8 @@ from .growth import LEAK_STEPS, is_mostly_graph
 
 REMEDIES = {
     "atexit": "atexit holds it until the program ends. Call atexit.unregister() when you are done.",
+    "autocast": "Until its outermost block ends, autocast keeps each leaf that it casts. "
+    "Pass cache_enabled=False, or call torch.clear_autocast_cache().",
     "cache": "An lru_cache holds it. Give the cache a small maxsize, or call its cache_clear().",
     "cycle": "itertools.cycle saves every item of its first lap. Loop over the source instead.",
     "drop": "Drop the reference when you are done with it.",
@@ -35,6 +37,7 @@ FREE_GRAPHS = " Or pass free_graphs=True."
 # What a path has in it when it runs through one of these holders.
 _HOLDERS = {
     "<atexit callback>": "atexit",
+    "<autocast cache>": "autocast",
     "_hooks[": "hook",
     "<itertools.cycle": "cycle",
     "<lru_cache>": "cache",

@@ -1,12 +1,11 @@
 """A report of every live tensor, which can be subtracted from a later one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from .._loader.extension import native
-from .growth import paired
 from .model import Group
 from .report import Report
 
@@ -46,27 +45,28 @@ def _group(found: native.Finding) -> Group:
 def _added(before: list[native.Finding], now: list[native.Finding]) -> Iterator[Group]:
     """Each group's new storages, less those that they replaced. Moving one adds nothing."""
     old, new = _sizes(before), _sizes(now)
-    were_replaced = set()
-    for earlier, found in paired(before, now):
-        count, direct, pinned, pinned_count = _figures(found, old, new)
-        nodes = found.graph_nodes - (earlier.graph_nodes if earlier else 0)
-        if earlier and id(earlier) not in were_replaced:
-            were_replaced.add(id(earlier))
-            lost = _figures(earlier, new, old)
-            count, direct = count - lost[0], direct - lost[1]
-            pinned, pinned_count = pinned - lost[2], pinned_count - lost[3]
-        # Bytes may have passed from direct to pinned, or back.
-        total = direct + pinned
-        pinned = min(max(pinned, 0), max(total, 0))
-        if total > 0 or (earlier and nodes > 0):
+    places = {(it.device, it.pattern) for it in now}
+    # The shortest path to a container changes with the stack.
+    renamed = {(it.device, it.owner): it.pattern for it in now if it.collection}
+    lost: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    for found in before:
+        device, pattern = found.device, found.pattern
+        if (device, pattern) not in places:
+            pattern = renamed.get((device, found.owner), pattern)
+        lost[device, pattern] += _figures(found, new, old)
+    for found in now:
+        place, figures = (found.device, found.pattern), _figures(found, old, new)
+        added, lost[place] = figures - lost[place], lost[place] - figures
+        if added["bytes"] or added["nodes"]:
+            group, pinned = _group(found), min(added["pinned_bytes"], added["bytes"])
             yield replace(
-                _group(found),
-                count=max(count, 1),
-                direct_bytes=max(total - pinned, 0),
+                group,
+                count=max(added["count"], 1),
+                direct_bytes=added["bytes"] - pinned,
                 pinned_bytes=pinned,
-                pinned_count=max(pinned_count, 1) if pinned else 0,
-                pinned_by=_group(found).pinned_by if pinned else None,
-                graph_nodes=max(nodes, 0),
+                pinned_count=max(added["pinned_count"], 1) if pinned else 0,
+                pinned_by=group.pinned_by if pinned else None,
+                graph_nodes=added["nodes"],
             )
 
 
@@ -78,16 +78,15 @@ def _sizes(findings: Iterable[native.Finding]) -> Counter[int]:
     return sizes
 
 
-def _figures(
-    found: native.Finding, other: Counter[int], own: Counter[int]
-) -> tuple[int, int, int, int]:
-    """Count, direct bytes, pinned bytes and pinned count of what the `other` census lacks."""
-    holders, direct_bytes, pinned_bytes, pinned_count = set(), 0, 0, 0
+def _figures(found: native.Finding, other: Counter[int], own: Counter[int]) -> Counter[str]:
+    """What the `other` census lacks of its storages, and all of its nodes."""
+    figures, holders = Counter(nodes=found.graph_nodes), set()
     for storage, holder, direct, pinned in found.storages:
         # A storage that was resized is in both.
         if (extra := own[storage] - other[storage]) > 0:
             holders.add(holder)
-            direct_bytes += direct * extra // own[storage]
-            pinned_bytes += pinned * extra // own[storage]
-            pinned_count += pinned > 0
-    return len(holders), direct_bytes, pinned_bytes, pinned_count
+            figures["bytes"] += (direct + pinned) * extra // own[storage]
+            figures["pinned_bytes"] += pinned * extra // own[storage]
+            figures["pinned_count"] += pinned > 0
+    figures["count"] = len(holders)
+    return figures

@@ -17,7 +17,6 @@ from .growth import (
     MIB,
     is_filling,
     is_mostly_graph,
-    is_same_group,
     weight,
 )
 
@@ -95,7 +94,7 @@ class Trends:
         for track in sorted(self.tracks, key=lambda it: (not it.is_alive, -weight(it.found))):
             waiting[track.found.device, track.found.born].append(track)
         tracks, rest = [], sorted(sightings, key=lambda it: -weight(it.found))
-        for continues in (_has_the_same_holder, _has_lost_or_gained_its_name, _is_still_unnamed):
+        for continues in _SIGNS_OF_ONE_GROUP:
             unmatched = []
             for sighting in rest:
                 rivals = waiting[sighting.found.device, sighting.found.born]
@@ -121,9 +120,17 @@ class Trends:
             yield track, not is_cache and _kept_growing(track, end, module_calls)
 
 
-def _has_the_same_holder(track: Track, sighting: Sighting) -> bool:
-    named, found = track.named, sighting.found
-    return bool(found.holder) and named.is_state == found.is_state and is_same_group(named, found)
+def _has_the_same_path(track: Track, sighting: Sighting) -> bool:
+    return _are_alike(track.named, sighting.found) and track.named.pattern == sighting.found.pattern
+
+
+def _has_the_same_owner(track: Track, sighting: Sighting) -> bool:
+    owner = sighting.found.owner
+    return _are_alike(track.named, sighting.found) and bool(owner) and track.named.owner == owner
+
+
+def _are_alike(named: native.Finding, found: native.Finding) -> bool:
+    return bool(found.holder) and named.is_state == found.is_state
 
 
 def _is_still_unnamed(track: Track, sighting: Sighting) -> bool:
@@ -133,6 +140,15 @@ def _is_still_unnamed(track: Track, sighting: Sighting) -> bool:
 def _has_lost_or_gained_its_name(track: Track, sighting: Sighting) -> bool:
     is_one_unnamed = not (track.found.holder and sighting.found.holder)
     return track.is_alive and is_one_unnamed and weight(sighting.found) >= 0.9 * weight(track.found)
+
+
+# The surest first.
+_SIGNS_OF_ONE_GROUP = (
+    _has_the_same_path,
+    _has_the_same_owner,
+    _has_lost_or_gained_its_name,
+    _is_still_unnamed,
+)
 
 
 def _lengthens_inside(track: Track) -> bool:
@@ -175,9 +191,12 @@ def _births_of(found: native.Finding) -> Span:
 def _rises_of(sightings: Sequence[Sighting]) -> Span:
     """When its bytes rose, for a group whose members are replaced or changed as it grows."""
     rises = [sightings[0]]
-    for sighting in sightings[1:]:
+    for previous, sighting in itertools.pairwise(sightings):
         size, highest = weight(sighting.found), weight(rises[-1].found)
-        if size < highest / 2:
+        then, now = previous.found, sighting.found
+        # Censuses may miss the moments at which a list is emptied.
+        was_refilled = now.first_birth > then.last_birth and now.count != then.count
+        if size < highest / 2 or was_refilled:
             rises = [sighting]
         elif size > 1.02 * highest:
             rises.append(sighting)

@@ -5,7 +5,7 @@ use pyo3::types::{PyDict, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::paths::path;
-use super::roots::{self, Extent};
+use super::roots::{self, Extent, Start};
 use super::walk::{Node, Root, Walk};
 use crate::python::block::Unscoped;
 use crate::python::cpython::{CollectorPaused, address, each_referent};
@@ -19,11 +19,12 @@ pub(crate) fn paths_to<'py>(
 ) -> PyResult<Vec<String>> {
     let py = object.py();
     let (_paused, _unscoped) = (CollectorPaused::new(py), Unscoped::enter(py)?);
-    let mut variables = roots::variables(py, None)?;
+    let mut start = Start::here(py)?;
+    let variables = &mut start.variables;
     let opened: FxHashSet<_> = variables.iter().filter_map(|it| it.home).collect();
     // pytest keeps the parts of an assertion in variables whose names start with `@`.
     variables.retain(|it| !(it.object.is(object) && is_own_name(it) || it.name.starts_with('@')));
-    let mut walk = roots::walk(py, variables, Extent::Heap, Some(address(object)))?;
+    let mut walk = roots::walk(py, start, Extent::Heap, Some(address(object)))?;
     let Some(target) = walk.target.take() else { return Ok(Vec::new()) };
 
     let is_linked = target.arrivals.iter().any(|it| it.link.is_some());

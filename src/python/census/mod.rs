@@ -2,6 +2,7 @@
 //!
 //! It changes nothing, and runs none of the user's code. It may use every folder but `bindings`.
 
+mod autocast;
 mod collection;
 mod describe;
 mod devices;

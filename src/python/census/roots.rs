@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::autocast;
 use super::steps::type_name;
 use super::walk::{Root, Walk};
 use crate::python::cpython::{
@@ -24,13 +25,24 @@ pub(crate) enum Extent {
     Heap,
 }
 
-/// Those of running functions, then `globals`, then those of the user's other modules.
-pub(super) fn variables<'py>(
-    py: Python<'py>,
-    globals: Option<&Bound<'py, PyDict>>,
-) -> PyResult<Vec<Variable<'py>>> {
+/// The variables that a walk starts from.
+pub(super) struct Start<'py> {
+    /// Those of running functions, then the globals of the user's modules.
+    pub(super) variables: Vec<Variable<'py>>,
+    /// They name only what the user's variables do not lead to.
+    pub(super) spare_names: Option<Bound<'py, PyDict>>,
+    /// Prefers the variable that lasts longest to the shortest path, so that a group keeps its name.
+    pub(super) is_outermost_first: bool,
+}
+
+impl<'py> Start<'py> {
+    pub(super) fn here(py: Python<'py>) -> PyResult<Self> {
+        Ok(Self { variables: variables(py)?, spare_names: None, is_outermost_first: false })
+    }
+}
+
+fn variables(py: Python<'_>) -> PyResult<Vec<Variable<'_>>> {
     let mut found = reach::variables(py)?;
-    found.extend(globals.map(|globals| named(globals, true)).unwrap_or_default());
     let known: FxHashSet<_> = found.iter().filter_map(|it| it.home).collect();
     let others = globals_of_users_modules(&modules(py)?).into_iter();
     found.extend(others.filter(|it| it.home.is_none_or(|home| !known.contains(&home))));
@@ -58,16 +70,24 @@ fn modules(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
 
 pub(super) fn walk<'py>(
     py: Python<'py>,
-    variables: Vec<Variable<'py>>,
+    start: Start<'py>,
     extent: Extent,
     target: Option<usize>,
 ) -> PyResult<Walk<'py>> {
     let modules = modules(py)?;
     let mut walk = Walk::new(&modules, target)?;
     let (modules_by_name, variables): (Vec<_>, Vec<_>) =
-        variables.into_iter().partition(|it| it.object.is_instance_of::<PyModule>());
-    let (users, libraries) = variables.into_iter().partition(|it| it.is_users);
+        start.variables.into_iter().partition(|it| it.object.is_instance_of::<PyModule>());
+    let (mut users, libraries): (Vec<_>, _) = variables.into_iter().partition(|it| it.is_users);
+    // Globals come last in the list, after each frame's variables from the innermost outwards.
+    while let Some(code) = users.last().map(|it| it.code).filter(|_| start.is_outermost_first) {
+        let first = users.iter().rposition(|it| it.code != code).map_or(0, |inner| inner + 1);
+        add_variables(&mut walk, users.split_off(first));
+    }
     add_variables(&mut walk, users);
+    let mut spare = start.spare_names.map(|names| named(&names, true)).unwrap_or_default();
+    spare.retain(|it| !it.object.is_instance_of::<PyModule>());
+    add_variables(&mut walk, spare);
     if extent == Extent::Heap {
         add_variables(&mut walk, named(&modules, false));
         add_variables(&mut walk, modules_by_name);
@@ -82,14 +102,18 @@ pub(super) fn walk<'py>(
 }
 
 /// Makes each tensor that the walk has not reached a root. Those that can pin others go first.
-pub(super) fn add_tensors<'py>(walk: &mut Walk<'py>, mut tensors: Vec<Bound<'py, PyAny>>) {
+pub(super) fn add_tensors<'py>(
+    walk: &mut Walk<'py>,
+    mut tensors: Vec<Bound<'py, PyAny>>,
+    name: impl Fn(&Bound<'py, PyAny>) -> Option<&'static str>,
+) {
     tensors.sort_by_cached_key(|tensor| {
         let can_pin = host::facts(tensor)
             .is_some_and(|it| it.node().is_some() || it.grad.is_some() || it.base.is_some());
         Reverse((can_pin, BIRTHS.read(walk.py).get(address(tensor)).map(|it| it.serial)))
     });
     for tensor in tensors {
-        if walk.add_root(&tensor, None) {
+        if walk.add_root(&tensor, name(&tensor).map(|it| Root { name: it.into(), code: None })) {
             walk.follow_native_references();
         }
     }
@@ -132,7 +156,10 @@ fn add_rest_of_heap(walk: &mut Walk<'_>) -> PyResult<()> {
         add_described(walk, &object, format!("<{} held by native code>", type_name(&object)));
     }
     walk.follow_native_references();
-    add_tensors(walk, tensors);
+    let is_open = autocast::is_open(py)?;
+    add_tensors(walk, tensors, |it| {
+        (is_open && autocast::caches(it)).then_some("<autocast cache>")
+    });
 
     // A cycle has no beginning, so its tensors are their own roots.
     let (tensors, others): (Vec<_>, Vec<_>) = garbage.into_iter().partition(is_tensor);

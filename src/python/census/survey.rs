@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::describe::describe;
 use super::devices::DeviceNames;
 use super::paths::Patterns;
-use super::roots::{self, Extent};
+use super::roots::{self, Extent, Start};
 use super::walk::Walk;
 use crate::budget::{AccountId, Charge};
 use crate::leaks::{self, Sighting, Storage, Via};
@@ -18,7 +18,7 @@ use crate::python::cpython::{CollectorPaused, address, is_a};
 use crate::python::host::{self, Finding, host};
 use crate::python::owned::Handle;
 use crate::python::reach::training;
-use crate::python::tracking::{Arena, BIRTHS, Births, Record, Site};
+use crate::python::tracking::{Arena, BIRTHS, Births, Purpose, Record, Site};
 use crate::sys::graph::next_sequence;
 use crate::sys::weak_storage::WeakStorage;
 
@@ -70,15 +70,16 @@ pub(crate) fn take<'py>(
     // The walk makes Python objects for tensors that had none, and those are not births.
     let _unscoped = Unscoped::enter(py)?;
     let (survivors, serial) = (subject.survivors(&BIRTHS.read(py)), BIRTHS.read(py).serial);
-    let globals = match subject {
-        Subject::Arena { globals, .. } => globals.as_ref(),
-        Subject::Site(_) | Subject::Process | Subject::Budget(_) => None,
-    };
-    let mut walk = roots::walk(py, roots::variables(py, globals)?, extent, None)?;
+    let mut start = Start::here(py)?;
+    if let Subject::Arena { arena, globals } = subject {
+        start.spare_names = globals.clone();
+        start.is_outermost_first = arena.options.purpose == Purpose::WholeProgram;
+    }
+    let mut walk = roots::walk(py, start, extent, None)?;
     let alive = survivors.into_iter().filter_map(|it| Some(BIRTHS.read(py).find(py, it)?.0));
     let alive: Vec<_> = alive.collect();
     let mut wanted: FxHashSet<_> = alive.iter().map(address).collect();
-    roots::add_tensors(&mut walk, alive);
+    roots::add_tensors(&mut walk, alive, |_| None);
 
     let objects = || walk.nodes.iter().map(|node| &node.object);
     if matches!(subject, Subject::Process) {

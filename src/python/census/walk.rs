@@ -1,7 +1,7 @@
 //! Walks the live objects breadth first, so that each object is reached by its shortest path.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFunction};
+use pyo3::types::{PyDict, PyFloat, PyFunction, PyInt, PyList, PyString, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::leaks::Via;
@@ -146,7 +146,7 @@ impl<'py> Walk<'py> {
             let class = object.get_type_ptr() as usize;
             let namespaces =
                 object.cast::<PyFunction>().ok().map(namespaces_of).unwrap_or_default();
-            each_referent(&object, |referent| {
+            let mut follow = |referent: &Bound<'py, PyAny>| {
                 let it = address(referent);
                 let leads_everywhere = it == class
                     || namespaces.contains(&it)
@@ -157,7 +157,15 @@ impl<'py> Walk<'py> {
                     }
                     _ => _ = self.add(referent, parent, None),
                 }
-            });
+            };
+            if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+                // These show their items backwards, and the last one reached stands for the newest.
+                let mut items = Vec::new();
+                each_referent(&object, |it| items.extend(may_hold(it).then(|| it.clone())));
+                items.iter().rev().for_each(follow);
+            } else {
+                each_referent(&object, &mut follow);
+            }
             self.followed += 1;
         }
     }
@@ -217,4 +225,11 @@ impl<'py> Walk<'py> {
         let parent = |&node: &usize| Some(self.nodes[node].parent).filter(|&it| it != node);
         std::iter::successors(Some(node), parent)
     }
+}
+
+/// Spares a copy of each long list of numbers or text.
+fn may_hold(object: &Bound<'_, PyAny>) -> bool {
+    !(object.is_exact_instance_of::<PyFloat>()
+        || object.is_exact_instance_of::<PyInt>()
+        || object.is_exact_instance_of::<PyString>())
 }

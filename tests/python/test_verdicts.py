@@ -1,0 +1,157 @@
+"""What `torcharena run` calls a leak. `tests/cuda/test_leaks.py` repeats these on a GPU."""
+
+import pytest
+import test_leak_watch
+from loops import THRESHOLD, run, run_steps, size
+
+import leaks
+from support import MIB, isolated
+from torcharena._report.remedies import REMEDIES
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+@pytest.mark.parametrize(
+    ("step", "holder", "cause"),
+    [
+        (leaks.writes_into_a_slot, "state.items[0]", "graph in place"),
+        (leaks.deep_copies_a_view, "state.items[29]", "view"),
+        (leaks.adds_adapters, "state.items[0].user29.weight", "state"),
+        (leaks.cycles_over_batches, "state.items[0].<itertools.cycle>[29]", "cycle"),
+        (leaks.registers_at_exit, "<atexit callback>.func.__self__.seen", "atexit"),
+        (leaks.creates_gradient_graphs, None, "grad graph"),
+    ],
+)
+@isolated
+def test_a_leak_has_its_exact_size_holder_and_remedy(step, holder, cause, device):
+    ran = run_steps(step, 30, device)
+    [leak] = ran.of_kind("leak")
+    assert (ran.code, size(leak) // MIB, leak["is_lower_bound"]) == (23, 120, False)
+    assert (leak["holder"], leak["remedy"]) == (holder, REMEDIES[cause])
+    assert leak["device"].startswith(device)
+    assert ran.document["summary"]["resident_growth_bytes"] is None
+
+
+@isolated
+def test_graphs_that_hold_only_their_nodes_are_a_leak(device):
+    [leak] = run_steps(leaks.logs_after_backward, 12, device).of_kind("leak")
+    assert (leak["graph_nodes"], leak["remedy"]) == (12 * 2000 + 1, REMEDIES["graph"])
+
+
+@isolated
+def test_growth_outside_tensors_is_reported_and_is_no_leak_of_tensors(device):
+    ran = run_steps(leaks.copies_out_of_torch, 50, device)
+    assert ran.code == 0 and 160 < ran.document["summary"]["resident_growth_bytes"] / MIB < 220
+
+
+@isolated
+def test_trainers_that_atexit_keeps_are_a_leak_with_their_weights(device):
+    ran = run(f"""
+        import atexit, torch
+        for trial in range(16):
+            model = torch.nn.Linear(1024, 512, bias=False, device={device!r})
+            atexit.register(model.eval)
+            model(torch.ones(1024, device={device!r})).sum().backward()
+    """)
+    assert sum(map(size, ran.of_kind("leak"))) >= 60 * MIB
+    assert ran.of_kind("leak")[0]["holder"].startswith("<atexit callback>")
+
+
+@pytest.mark.parametrize("ending", ["return", "sys.exit()", "raise KeyError"])
+@isolated
+def test_the_variables_of_main_keep_their_names_and_kinds_however_it_ends(ending, device):
+    ran = run(f"""
+        import sys, torch
+        def main():
+            model = torch.nn.Linear(1024, 1024, bias=False, device={device!r})
+            optimizer, checkpoints = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+            for epoch in range(7):
+                for step in range(3):
+                    model(model.weight[0].detach()).sum().backward()
+                    optimizer.step(), optimizer.zero_grad()
+                checkpoints.append(torch.empty(4 << 20, device={device!r}))
+            {ending}
+        main()
+    """)
+    [leak] = ran.of_kind("leak")
+    assert (leak["holder"], size(leak)) == ("checkpoints[6]", 7 * 16 * MIB)
+    assert leak["remedy"] == REMEDIES["drop or keep"] and not leak["is_lower_bound"]
+    assert sum(map(size, ran.of_kind("state"))) == 8 * MIB
+
+
+def overwrites_a_full_buffer(state):
+    transition = state.block(1), state.number
+    state.items[state.number % 40 : state.number % 40 + 1] = [transition]
+
+
+def loads_its_data_first(state):
+    state.items.append(state.block(1)) if state.number < 40 else state.block(1)
+
+
+def empties_its_list_each_epoch(state):
+    state.items = [*state.items, state.block(1)] if state.number % 40 else []
+
+
+def trains_deep_layers(state):
+    x = state.block().requires_grad_()
+    for _ in range(16):
+        x = x.relu()
+    x.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("step", "passes"),
+    [
+        (overwrites_a_full_buffer, 160),
+        (loads_its_data_first, 160),
+        (empties_its_list_each_epoch, 160),
+        (trains_deep_layers, 1),
+        (trains_deep_layers, 3),
+        (test_leak_watch.lengthens_a_kv_cache, 24),
+        (test_leak_watch.fills_the_slots_of_a_kv_cache, 24),
+        (test_leak_watch.fills_a_ring, 24),
+        (test_leak_watch.fills_an_lru_cache, 24),
+        (test_leak_watch.builds_a_model, 24),
+    ],
+)
+@isolated
+def test_growth_that_stopped_or_has_a_bound_is_no_leak(step, passes, device):
+    ran = run_steps(step, passes, device)
+    assert ran.code == 0, ran.of_kind("leak")
+    assert sum(row["bytes"] for row in ran.document["peak"]) > THRESHOLD
+    assert ran.document["summary"]["resident_growth_bytes"] is None
+
+
+@isolated
+def test_a_report_has_every_field_of_version_1_with_its_meaning():
+    document = run("""\
+        import torch
+        losses, rows = [], []
+        model = torch.nn.Linear(8, 256)
+        for _ in range(20):
+            pass
+            hidden = model(torch.ones(256, 8))
+            rows.append(hidden.detach()[0])
+            losses.append(hidden.tanh().mean())
+    """).document
+    assert document["version"] == 1 and document["rank"] is None
+    summary = {"count": 40, "direct_bytes": 19536, "pinned_bytes": 10359808, "suppressed_groups": 0}
+    assert summary.items() <= document["summary"].items()
+    names = ["kind", "holder", "count", "direct_bytes", "pinned_count", "pinned_bytes", "pinned_by"]
+    assert [[group[name] for name in names] for group in document["groups"]] == [
+        ["leak", "losses[19]", 20, 80, 39, 5398528, "graph"],
+        ["leak", "rows[19]", 20, 19456, 19, 4961280, "view"],
+        ["live", "hidden", 1, 262144, 1, 8192, "graph"],
+        ["state", "model.bias", 2, 9216, 0, 0, None],
+    ]
+    first, [row] = document["groups"][0], document["arenas"]
+    assert first["born"]["line"] == 8 and first["born"]["function"] == "<module>"
+    assert first["pinned_born"]["source"] == "hidden = model(torch.ones(256, 8))"
+    assert (first["bytes_per_pass"], first["stack"]) == (None, []) and first["remedy"]
+    assert (row["name"], row["parent"], row["passes"], row["born"]) == ("program", None, 1, 124)
+    assert (row["released"], row["kept"], row["escaped"], row["peak_bytes"]) == (0, 0, 0, 10658908)
+    assert document["timeline"][0] == {"seconds": 0, "bytes": 0}
+    assert document["timeline"][-1]["bytes"] == 10658896
