@@ -1,5 +1,7 @@
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -13,8 +15,12 @@ fn from_line(number: u32) -> Source {
     Source { place: Some(Place::new("a.py".into(), number, "f".into())), ..Source::default() }
 }
 
+/// Each event comes three microseconds after the last.
 fn with_tracks() -> Table {
-    Table::new(Some(Tracks::since(Instant::now())))
+    let now = AtomicU64::new(0);
+    Table::new(Some(Tracks::new(Box::new(move || {
+        Duration::from_micros(now.fetch_add(3, Relaxed))
+    }))))
 }
 
 fn stacked(table: &Table) -> Vec<usize> {
@@ -83,7 +89,7 @@ fn endless_lines_and_modules_take_bounded_space_and_the_peak_stays() {
     }
     let tracks = table.tracks().unwrap();
     assert!(table.size() < 2000 && tracks.lines().count() <= MOST_TRACKS + 1);
-    assert!(tracks.seconds().len() <= MOST_INTERVALS);
+    assert!(tracks.seconds().len() <= MOST_INTERVALS + 1);
     let lines: Vec<_> = table.at_peak().map(|it| it.0.place.as_ref().unwrap().number).collect();
     assert_eq!(lines, [777]);
     assert!(tracks.lines().any(|it| *it.0 == from_line(777).place && it.1.contains(&900)));
@@ -91,11 +97,24 @@ fn endless_lines_and_modules_take_bounded_space_and_the_peak_stays() {
 }
 
 #[test]
-fn a_short_history_has_every_step_and_ends_when_it_is_stopped() {
-    let mut table = with_tracks();
+fn a_brief_peak_stays_brief_through_a_long_pause_and_nothing_counts_after_the_stop() {
+    let now = Arc::new(AtomicU64::new(10));
+    let seconds = now.clone();
+    let clock = Box::new(move || Duration::from_secs(seconds.load(Relaxed)));
+    let mut table = Table::new(Some(Tracks::new(clock)));
     let ids = [table.add(from_line(1), 5), table.add(from_line(2), 7)];
     table.remove(ids[0]);
+    now.store(70, Relaxed);
+    table.add(from_line(3), 1);
+    now.store(100, Relaxed);
     table.stop_tracks();
+    now.store(200, Relaxed);
     table.remove(ids[1]);
-    assert_eq!(stacked(&table), [0, 5, 12, 7]);
+
+    let mut ends: Vec<_> =
+        table.tracks().unwrap().seconds().into_iter().zip(stacked(&table)).collect();
+    ends.reverse();
+    ends.dedup_by_key(|it| it.1);
+    let ends: Vec<_> = ends.into_iter().rev().map(|(end, total)| (end.round(), total)).collect();
+    assert_eq!(ends, [(10.0, 0), (10.0, 12), (70.0, 7), (100.0, 8)]);
 }

@@ -1,32 +1,36 @@
 //! Each line's bytes over time, in bounded space however long the run.
 //!
-//! Time is cut into intervals of equally many allocations and frees. Each keeps the moment at which
-//! the total was highest, so that the lines can be stacked and no peak is lost. When there are too
-//! many, neighbours merge.
+//! Time is cut into equal intervals. Each keeps the moment at which the total was highest, so that
+//! the lines can be stacked and no peak is lost. When there are too many, neighbours merge.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::source::Place;
 
+const FIRST_INTERVAL: Duration = Duration::from_micros(4);
 pub(super) const MOST_INTERVALS: usize = 512;
 /// Beyond this many lines, the smallest of those with nothing alive join the unknown line.
 pub(super) const MOST_TRACKS: usize = 256;
 
+/// Tells the time since the block began. It never goes back.
+pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
+
 pub(crate) struct Tracks {
-    start: Instant,
-    /// For each interval that has ended: when, and its highest total.
-    intervals: Vec<(f64, usize)>,
+    clock: Clock,
+    interval: Duration,
+    /// When the open interval ends.
+    deadline: Duration,
+    /// The highest total of each interval that has ended.
+    tops: Vec<usize>,
     by_place: FxHashMap<Option<Place>, Track>,
     prune_at: usize,
-    events_per_interval: u64,
-    events: u64,
     live: usize,
     /// The highest total of the open interval, and a number that changes whenever that is reached.
     top: usize,
     top_number: u64,
-    is_stopped: bool,
+    stopped_at: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -39,19 +43,18 @@ struct Track {
 }
 
 impl Tracks {
-    pub(crate) fn since(start: Instant) -> Self {
+    pub(crate) fn new(clock: Clock) -> Self {
         Self {
-            start,
-            intervals: Vec::new(),
+            clock,
+            interval: FIRST_INTERVAL,
+            deadline: FIRST_INTERVAL,
+            tops: Vec::new(),
             by_place: FxHashMap::default(),
             prune_at: MOST_TRACKS,
-            events_per_interval: 1,
-            // The first event ends an empty interval, which shows the time before it.
-            events: 1,
             live: 0,
             top: 0,
             top_number: 0,
-            is_stopped: false,
+            stopped_at: None,
         }
     }
 
@@ -64,31 +67,29 @@ impl Tracks {
     }
 
     pub(super) fn stop(&mut self) {
-        if !self.is_stopped {
-            self.end_interval();
-            self.is_stopped = true;
-        }
+        self.stopped_at.get_or_insert_with(&self.clock);
     }
 
-    /// When each interval ended.
+    /// When each interval ended. The last one is the time since, in which nothing has changed.
     pub(crate) fn seconds(&self) -> Vec<f64> {
-        let now = (!self.is_stopped).then(|| self.start.elapsed().as_secs_f64());
-        self.intervals.iter().map(|interval| interval.0).chain(now).collect()
+        let now = self.stopped_at.unwrap_or_else(&self.clock);
+        let ends = (1..=self.tops.len() as u32).map(|number| self.interval * number);
+        ends.chain([self.deadline.min(now), now]).map(|end| end.as_secs_f64()).collect()
     }
 
     /// Each line's bytes at the top of each interval.
     pub(crate) fn lines(&self) -> impl Iterator<Item = (&Option<Place>, Vec<usize>)> {
         self.by_place.iter().map(|(place, track)| {
-            let now = (!self.is_stopped).then(|| track.at(self.top_number));
-            (place, track.past.iter().copied().chain(now).collect())
+            (place, [&track.past[..], &[track.at(self.top_number), track.live]].concat())
         })
     }
 
     fn change(&mut self, place: &Option<Place>, change: impl Fn(usize) -> usize) {
-        if self.is_stopped {
+        if self.stopped_at.is_some() {
             return;
         }
-        if self.events >= self.events_per_interval {
+        let now = (self.clock)();
+        while now >= self.deadline {
             self.end_interval();
         }
         if self.by_place.len() >= self.prune_at {
@@ -99,39 +100,36 @@ impl Tracks {
         (track.at_top, track.top_number) = (track.at(top_number), top_number);
         track.live = change(track.live);
         self.live = change(self.live);
-        if self.events == 0 || self.live > self.top {
+        if self.live > self.top {
             (self.top, self.top_number) = (self.live, top_number + 1);
         }
-        self.events += 1;
     }
 
     fn track(&mut self, place: &Option<Place>) -> &mut Track {
-        let new = || Track { past: vec![0; self.intervals.len()], ..Track::default() };
+        let new = || Track { past: vec![0; self.tops.len()], ..Track::default() };
         self.by_place.entry(place.clone()).or_insert_with(new)
     }
 
     fn end_interval(&mut self) {
-        self.intervals.push((self.start.elapsed().as_secs_f64(), self.top));
+        self.tops.push(self.top);
         for track in self.by_place.values_mut() {
             track.past.push(track.at(self.top_number));
         }
-        self.events = 0;
-        if self.intervals.len() == MOST_INTERVALS {
+        (self.top, self.top_number) = (self.live, self.top_number + 1);
+        if self.tops.len() == MOST_INTERVALS {
             self.merge_neighbours();
         }
+        self.deadline += self.interval;
     }
 
     fn merge_neighbours(&mut self) {
-        let higher = |first: usize| {
-            first + usize::from(self.intervals[first + 1].1 > self.intervals[first].1)
-        };
+        let higher = |first: usize| first + usize::from(self.tops[first + 1] > self.tops[first]);
         let kept: Vec<_> = (0..MOST_INTERVALS).step_by(2).map(higher).collect();
-        for track in self.by_place.values_mut() {
-            track.past = kept.iter().map(|&index| track.past[index]).collect();
+        let pasts = self.by_place.values_mut().map(|track| &mut track.past);
+        for sizes in pasts.chain([&mut self.tops]) {
+            *sizes = kept.iter().map(|&index| sizes[index]).collect();
         }
-        let merged = |&index: &usize| (self.intervals[index | 1].0, self.intervals[index].1);
-        self.intervals = kept.iter().map(merged).collect();
-        self.events_per_interval *= 2;
+        self.interval *= 2;
     }
 
     #[cold]

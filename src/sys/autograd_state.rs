@@ -1,5 +1,6 @@
 //! What autograd is doing on this thread, and what a node has saved.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -54,4 +55,20 @@ pub(crate) unsafe fn each_saved<F: FnMut(Native<'_>)>(_py: Python<'_>, edge: &Ed
     }
     // SAFETY: a node's id is its address, and the edge keeps it alive. The caller promises the rest.
     unsafe { ta_each_saved(edge.facts().id, forward::<F>, (&raw mut visit).cast()) };
+}
+
+thread_local! {
+    static IS_RESTORING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// What `allocate` gets is for a saved tensor that was spilled, and is coming back.
+pub(super) fn restoring<R>(allocate: impl FnOnce() -> R) -> R {
+    let before = IS_RESTORING.replace(true);
+    let block = allocate();
+    IS_RESTORING.set(before);
+    block
+}
+
+pub(crate) fn is_restoring() -> bool {
+    IS_RESTORING.get()
 }

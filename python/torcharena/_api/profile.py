@@ -1,5 +1,7 @@
 """The report of an arena with `profile=True`."""
 
+from dataclasses import replace
+
 from .._errors import ArenaError
 from .._loader import checks
 from .._loader.extension import native
@@ -16,4 +18,5 @@ def report_on(block: native.Arena) -> Report:
     history = block._history()
     own = history.arenas[0]
     arena = "the arena" if own.name is None else f"the arena {own.name!r}"
-    return Report.of(f"Memory of {arena} at {own.line}", [], None, history, profile)
+    report = Report.of(f"Memory of {arena} at {own.line}", [], None, history, profile)
+    return replace(report, _outcome="measured")

@@ -1,7 +1,7 @@
 """Where the memory went: the peak by line, module and role, and each line's bytes over time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
@@ -43,6 +43,8 @@ class Profile:
     # What was alive as the block began. It is no part of the peak.
     before: tuple[PeakRow, ...]
     timelines: tuple[Timeline, ...]
+    # By device, the bytes that `spill` moved out. A tensor that moved twice counts twice.
+    spilled: Mapping[str, int]
 
     @classmethod
     def of(cls, block: native.Arena) -> Self | None:
@@ -62,13 +64,18 @@ class Profile:
             )
             for it in found["timelines"]
         )
-        return cls(rows(found["peak"]), rows(found["before"]), timelines)
+        return cls(rows(found["peak"]), rows(found["before"]), timelines, found["spilled"])
 
     @property
     def devices(self) -> list[str]:
         """GPUs first, since their memory is the scarcer."""
         names = {row.device for row in self.peak + self.before}
         return sorted(names, key=lambda name: (name == "cpu", len(name), name))
+
+    def summary(self) -> str:
+        peaks = [(device, total(on(device, self.peak))) for device in self.devices]
+        parts = [f"{native.format_size(size)} on {device}" for device, size in peaks if size]
+        return f"a peak of {' and '.join(parts)}." if parts else "nothing was allocated."
 
     def text_lines(self) -> Iterator[str]:
         for number, device in enumerate(self.devices):
@@ -81,9 +88,16 @@ class Profile:
             if before:
                 size = native.format_size(total(before))
                 yield f"From before the block, on {device}: {size} ({_roles(before)})"
+            if moved := self.spilled.get(device):
+                yield f"Spilling moved {native.format_size(moved)} from {device} to {refuge(device)}"
 
     def json_fields(self) -> dict[str, Any]:
-        return {"peak": self.peak, "before": self.before}
+        return {"peak": self.peak, "before": self.before, "spilled_bytes": dict(self.spilled)}
+
+
+def refuge(device: str) -> str:
+    """Where `spill` moves a device's tensors to."""
+    return "a file" if device == "cpu" else "host memory"
 
 
 def on(device: str, rows: Iterable[PeakRow]) -> list[PeakRow]:

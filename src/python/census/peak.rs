@@ -1,5 +1,7 @@
 //! A profile's figures, as the package takes them.
 
+use std::collections::BTreeMap;
+
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -33,6 +35,7 @@ pub(crate) struct Profile {
     peak: Vec<PeakRow>,
     before: Vec<PeakRow>,
     timelines: Vec<Timeline>,
+    spilled: BTreeMap<String, usize>,
 }
 
 /// `None` for an arena that has no profile.
@@ -56,7 +59,18 @@ pub(crate) fn take(py: Python<'_>, arena: &Arena) -> Option<Profile> {
             peak.push((device, Source::default(), Sum { bytes: unexplained, count: 0 }));
         }
     }
-    Some(Profile { peak: rows(&peak), before: rows(&profile.before), timelines })
+    let (peak, before) = (rows(&peak), rows(&profile.before));
+    Some(Profile { peak, before, timelines, spilled: spilled(arena) })
+}
+
+/// By the arena, and by those inside it that have ended.
+fn spilled(arena: &Arena) -> BTreeMap<String, usize> {
+    let mut moved = arena.recorder.as_ref().map(|it| it.spilled()).unwrap_or_default();
+    let unrecorded = arena.spilling.iter().filter(|_| arena.is_open());
+    for (device, bytes) in unrecorded.flat_map(|it| it.moved()) {
+        *moved.entry(device).or_default() += bytes;
+    }
+    moved.into_iter().map(|(device, bytes)| (device.to_string(), bytes)).collect()
 }
 
 /// Sources that read the same are merged. Largest first.
@@ -68,18 +82,15 @@ fn rows(sources: &[(Device, Source, Sum)]) -> Vec<PeakRow> {
     }
     let mut merged: Vec<_> = merged.into_iter().collect();
     merged.sort_unstable_by(|a, b| b.1.bytes.cmp(&a.1.bytes).then_with(|| a.0.cmp(&b.0)));
-    let row = |((device, born, module, role), Sum { bytes, count }): (
-        (Device, _, Option<&str>, _),
-        _,
-    )| PeakRow {
+    let rows = merged.into_iter().map(|((device, born, module, role), sum)| PeakRow {
         device: device.to_string(),
-        bytes,
-        count,
+        bytes: sum.bytes,
+        count: sum.count,
         born,
         module: module.map(Into::into),
         role,
-    };
-    merged.into_iter().map(row).collect()
+    });
+    rows.collect()
 }
 
 fn timeline(device: Device, table: &Table) -> Option<Timeline> {

@@ -1,6 +1,7 @@
 //! Gathers the history for a report, in the arena that will make it and in all inside that.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -8,7 +9,7 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::options::{Options, Purpose};
-use crate::budget::Account;
+use crate::budget::{Account, Device};
 use crate::leaks::{Line, Timeline};
 use crate::os::wakeup;
 use crate::python::cpython::{self, Task};
@@ -32,6 +33,8 @@ pub(crate) struct Recorder {
     pub(super) stacks: bool,
     timeline: RefCell<Timeline>,
     rows: RefCell<FxHashMap<Line, Row>>,
+    /// What the arenas that have ended moved out.
+    spilled: RefCell<BTreeMap<Device, usize>>,
     /// The live tensors and bytes at which the next census is due.
     next_census: Cell<(usize, usize)>,
 }
@@ -56,6 +59,7 @@ impl Recorder {
             outer,
             timeline: RefCell::new(Timeline::start()),
             rows: RefCell::default(),
+            spilled: RefCell::default(),
             next_census: Cell::new((first_census, first_census)),
         }))
     }
@@ -98,6 +102,18 @@ impl Recorder {
         row.totals.kept += pass.totals.kept;
         row.totals.escaped += pass.totals.escaped;
         row.totals.peak_bytes = row.totals.peak_bytes.max(pass.totals.peak_bytes);
+    }
+
+    pub(super) fn add_spilled(&self, moved: impl Iterator<Item = (Device, usize)>) {
+        for (device, bytes) in moved {
+            for recorder in self.and_outer() {
+                *recorder.spilled.borrow_mut().entry(device).or_default() += bytes;
+            }
+        }
+    }
+
+    pub(crate) fn spilled(&self) -> BTreeMap<Device, usize> {
+        self.spilled.borrow().clone()
     }
 
     /// Seconds and bytes.

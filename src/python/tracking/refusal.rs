@@ -54,10 +54,7 @@ pub(crate) fn add_note(arena: &Rc<Arena>, error: &Bound<'_, PyAny>) -> PyResult<
     let account = arena.account();
     let observers = Payer::from(&arena.ledger.budget).observers().map(|it| &**it as &dyn Any);
     let ledger = observers.filter_map(<dyn Any>::downcast_ref::<Ledger>).next();
-    for device in account.devices() {
-        if (device != Device::CPU) != text.contains("CUDA") {
-            continue;
-        }
+    for device in account.devices().into_iter().filter(|&it| may_be_about(&text, it)) {
         let (live, ledger) = (account.live_on(device), ledger.map(|it| it.contents(device)));
         let rows = table(gather(py, account.id(), device, ledger), live);
         if !rows.is_empty() {
@@ -66,6 +63,18 @@ pub(crate) fn add_note(arena: &Rc<Arena>, error: &Bound<'_, PyAny>) -> PyResult<
         }
     }
     Ok(())
+}
+
+/// Torch's caching allocator says which GPU ran out. Other errors may say only that it was one.
+fn may_be_about(error: &str, device: Device) -> bool {
+    let number = |rest: &str| rest.split_once(" has a total")?.0.parse().ok();
+    match error.split("GPU ").skip(1).find_map(number) {
+        Some(index) => device.cuda_index() == Some(index),
+        None => {
+            let is_on_a_gpu = error.contains("CUDA") || error.contains("Allocation on device");
+            is_on_a_gpu == (device != Device::CPU)
+        }
+    }
 }
 
 /// A ledger has the large blocks. The others are looked for from the tensors that Python has.

@@ -147,7 +147,8 @@ impl Observer for Ledger {
             source.place = state.line_of_backward(autograd.thread);
         }
         if state.table(device).is_none() {
-            state.tables.push((device, Table::new(self.profile_start.map(Tracks::since))));
+            let tracks = self.profile_start.map(|it| Tracks::new(Box::new(move || it.elapsed())));
+            state.tables.push((device, Table::new(tracks)));
         }
         Some(state.table(device)?.add(source, bytes) as u64)
     }

@@ -4,11 +4,12 @@ use super::modules;
 use super::wrappers::{Call, call_in};
 use crate::profile::{Place, Role, Source};
 use crate::python::cpython::{self, Origin, ThisThread};
-use crate::sys::autograd_state::AutogradState;
+use crate::sys::autograd_state::{AutogradState, is_restoring};
 
 pub(super) fn source(trusted_file: &str, autograd: AutogradState, wants_module: bool) -> Source {
     let call = ThisThread::with(|thread| thread.frames().find_map(call_in)).flatten();
     let role = match (autograd.is_in_backward, autograd.is_grad_enabled, call) {
+        _ if is_restoring() => Role::Activation,
         // Checkpointing is running a part of the forward pass again.
         (true, true, Some(Call::Module(_))) => Role::Activation,
         (true, ..) => Role::Gradient,
