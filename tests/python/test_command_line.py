@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
+import zipapp
 from pathlib import Path
 
 import pytest
@@ -50,7 +52,8 @@ def test_run_tells_what_kept_growing_from_training_state(run, tmp_path):
 
     assert (total("leak"), total("live")) == (200 * 16 * 4096 * 4, 20 * 16 * 64 * 4)
     assert total("state") == 2 * 65 * 4096 * 4
-    assert "Memory over time" in (tmp_path / "r.html").read_text()
+    page = (tmp_path / "r.html").read_text()
+    assert "Memory over time" in page and "The peak on cpu" in page and "state[3][199]" in page
 
 
 def test_run_finds_a_leak_that_ends_with_main(run):
@@ -94,12 +97,66 @@ def test_run_reports_however_the_program_ends_and_watches_its_threads(run, endin
         (["missing.py"], "missing.py"),
         (["-m", "missing"], "no module 'missing'"),
         (["--limit", "2Gb", "job.py"], "bits"),
+        (["--limit", "gpu=2GiB", "job.py"], "'gpu' is not a device"),
+        (["--json", "job.py", "job.py"], "in a Python file"),
+        (["--html", "other.py", "job.py"], "in a Python file"),
+        (["--every", "1", "job.py"], "needs --json or --html"),
+        (["--every", "nan", "--json", "r.json", "job.py"], "above zero"),
         (["--json", "no/folder.json", "job.py"], "cannot write"),
     ],
 )
 def test_run_refuses_bad_arguments_before_the_program_starts(run, arguments, cause):
     result = run("print('ran')", *arguments)
     assert (result.returncode, result.stdout) == (2, "") and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["job.py", "--", "-m"], ["-m", "app.inner", "--json"], ["-mjob"], ["app"], ["app.pyz", "1"]],
+)
+def test_run_starts_a_program_as_python_does_and_leaves_torch_to_it(run, tmp_path, arguments):
+    source = "import sys; print(__name__, __file__, sys.argv, sys.path[0], 'torch' in sys.modules)"
+    (tmp_path / "app").mkdir()
+    for name in ("__main__", "inner"):
+        (tmp_path / "app" / f"{name}.py").write_text(source)
+    zipapp.create_archive(tmp_path / "app", tmp_path / "app.pyz")
+    assert succeeds(run(source, *arguments)) == succeeds(python(*arguments, cwd=tmp_path))
+
+
+def test_run_has_the_peak_of_worker_threads_as_it_goes_and_when_it_is_terminated(run, tmp_path):
+    source = """
+        import json, os, pathlib, signal, threading, time, torch
+        def work():
+            model = torch.nn.Sequential(torch.nn.Linear(512, 512, bias=False), torch.nn.Tanh())
+            outputs = model(torch.ones(1024, 512))
+            file = pathlib.Path("r.json")
+            while not file.exists() or '"activation"' not in file.read_text():
+                time.sleep(0.01)
+            torch.ones(1 << 22)
+            os.close(2)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(600)
+        threading.Thread(target=work).start()
+    """
+    result = run(source, "--every", "0.05", "--json", "r.json", "--html", "r.html", "job.py")
+    assert result.returncode == -signal.SIGTERM, result.stderr
+    report = json.loads((tmp_path / "r.json").read_text())
+    rows = {(it["born"]["line"], it["module"], it["role"]): it["bytes"] for it in report["peak"]}
+    assert rows == {
+        (4, "0", "parameter"): 1 << 20,
+        (5, None, "activation"): 2 << 20,
+        (5, "1", "activation"): 2 << 20,
+        (9, None, "other"): 16 << 20,
+    }
+    assert report["arenas"][0]["peak_bytes"] == 21 << 20
+    assert "peak 21.0 MiB" in (tmp_path / "r.html").read_text()
+
+
+def test_run_gives_torchs_own_error_the_largest_lines_and_then_the_peak(run):
+    result = run("import torch\nheld = torch.ones(1 << 20)\ntorch.empty(1 << 50)", "job.py")
+    error, peak = result.stderr.split("Peak on cpu: 4.0 MiB")
+    assert "The largest live lines:\n  4.0 MiB in 1 tensor from " in error and "job.py:2" in error
+    assert result.returncode == 1 and "held = torch.ones" in peak
 
 
 def test_doctor_is_a_command_and_prints_no_unrelated_variable(monkeypatch):

@@ -2,7 +2,9 @@
 
 import gc
 import json
+import os
 import threading
+import warnings
 import weakref
 from collections import Counter
 
@@ -248,6 +250,154 @@ def test_profiles_on_many_threads_add_up_while_reports_are_made():
     while any(thread.is_alive() for thread in threads):
         [block.report() for block in blocks[-1:]]
     assert len(blocks) == 120
+
+
+@isolated
+def test_profiles_share_a_model_with_threads_that_train_it_and_with_forked_children():
+    def train():
+        while not stop.is_set():
+            with arena(profile=True):
+                outputs.append(model(torch.ones(4, 8)).sum())
+                outputs[-1].backward(retain_graph=True)
+                model.zero_grad()
+            del outputs[:-4]
+
+    def child():
+        try:
+            inherited = peak_of(outer)
+            with arena(profile=True) as own:
+                nn.Sequential(nn.Tanh())(mebibytes(1))
+            found = sums(peak_of(own), lambda row: row.module)
+            os._exit(0 if inherited and found == {None: MIB, "0": MIB} else 1)
+        finally:
+            os._exit(2)
+
+    warnings.simplefilter("ignore", DeprecationWarning)  # for a fork among threads
+    model, stop, outputs = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), threading.Event(), []
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    with arena(profile=True) as outer:
+        for _ in range(10):
+            # These die with graphs that the other thread may be running backward through.
+            for _ in range(50):
+                sum(outputs, torch.ones(()))
+            with arena(profile=True) as inner:
+                model(torch.ones(4, 8))
+            assert peak_of(inner)
+            assert os.waitpid(os.fork() or child(), 0)[1] == 0
+    stop.set()
+    trainer.join()
+
+
+@isolated
+def test_a_compiled_model_is_profiled_as_it_compiles_and_never_compiles_again():
+    def step():
+        loss = compiled(batch).sum()
+        mebibytes(16)
+        loss.backward()
+        gradients = [weight.grad for weight in model.parameters()]
+        model.zero_grad()
+        return gradients
+
+    model, batch = Net(), torch.ones(256, 1024)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with arena(profile=True) as first:
+        found = first.escape(step())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert same_bits(found, step())
+        with arena(profile=True) as later:
+            step()
+    for block in (first, later):
+        rows = peak_of(block)
+        saved = [it for it in rows if it.role == "activation"]
+        assert sums(saved, line_of) == {place(Net.forward, "def forward"): 2 * MIB}
+        assert {"layers.0.0", "layers.1.0"} <= {it.module for it in block.report()._profile.before}
+
+
+def resnet18():
+    return pytest.importorskip("timm").create_model("resnet18"), torch.ones(4, 3, 64, 64), "layer2"
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True)
+    model = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+    return model, torch.ones(8, 64, 64), "layers.0"
+
+
+@pytest.mark.parametrize("make", [resnet18, transformer])
+@pytest.mark.parametrize("moment", ["after forward", "in backward"])
+def test_totals_by_role_are_those_of_torchs_tracker(make, moment):
+    """The tracker misses what operators use inside, so ballast gives both the same peak moment."""
+
+    def weigh_down(*_):
+        torch.empty(ballast, dtype=torch.uint8)
+
+    def step():
+        loss = model(batch).square().mean()
+        if moment == "after forward":
+            weigh_down()
+        loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    def hook(module, arguments, output):
+        if moment == "in backward":
+            output.register_hook(weigh_down)
+
+    def state_before(block):
+        return roles(block.report()._profile.before)
+
+    tracker = pytest.importorskip("torch.distributed._tools.mem_tracker").MemTracker()
+    gc.collect()
+    with arena(profile=True) as empty:
+        pass
+    (model, batch, middle), ballast = make(), 256 * MIB
+    optimizer = torch.optim.Adam(model.parameters())
+    model.get_submodule(middle).register_forward_hook(hook)
+    step()
+    tracker.track_external(model, optimizer, batch)
+    with tracker:
+        step()
+    with arena(profile=True) as block:
+        step()
+    ours = roles(peak_of(block)) + (state_before(block) - state_before(empty))
+    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]
+    theirs = {getattr(kind, "name", kind): size for kind, size in peak.items()}
+    theirs["ACT" if moment == "after forward" else "TEMP"] -= ballast
+    ours["other" if moment == "after forward" else "gradient"] -= ballast
+    assert ours["parameter"] == theirs["PARAM"] and ours["optimizer"] == theirs["OPT"]
+    assert ours["activation"] == pytest.approx(theirs["ACT"], rel=0.02)
+    assert ours["gradient"] == pytest.approx(theirs["GRAD"] + theirs["TEMP"], rel=0.02)
+
+
+def test_reports_say_what_spilling_moved_and_what_came_back_is_an_activation(tmp_path):
+    def step():
+        x = weight
+        for _ in range(12):
+            x = x.exp()
+        return x.sum()
+
+    def spilled(block):
+        return json.loads(block.report().to_json())["spilled_bytes"]
+
+    weight, steps = torch.zeros(MIB // 4, requires_grad=True), []
+    with arena(profile=True) as outer:
+        for _ in range(2):
+            with arena(limit="6MiB", spill=tmp_path, profile=True) as inner:
+                loss = step()
+                during = spilled(inner)
+                loss.backward()
+            steps.append(spilled(inner)["cpu"])
+            assert 6 * MIB <= during["cpu"] <= steps[-1] == inner._spilled()["cpu"]
+    assert spilled(outer) == {"cpu": sum(steps)}
+    moved = f"{sum(steps) / MIB:.1f} MiB"
+    assert f"Spilling moved {moved} from cpu to a file" in str(outer.report())
+    assert f"spilled to a file</dt><dd>{moved}" in outer.report().to_html()
+
+    with arena(limit="6MiB", spill=tmp_path) as forward:
+        loss = forward.escape(step())
+    with arena(profile=True) as backward:
+        loss.backward(retain_graph=True)
+    assert roles(peak_of(backward))["activation"] >= MIB and spilled(backward) == {}
 
 
 def test_a_refusal_lists_gradients_saved_tensors_and_what_unwinding_has_freed():

@@ -30,7 +30,7 @@ class Reporter:
     ) -> None:
         self._files, self._every = files, options.every or math.inf
         self._namespace = vars(program.main)
-        self._title = f"torcharena: what kept growing in {os.path.basename(program.file)}"
+        self._title = f"torcharena: the memory of {os.path.basename(program.file)}"
         self._arena = arena()
         first_line = compile("", program.file, "exec")
         self._arena._copy_options(arena("program", limit=limit, release="none"), first_line)
@@ -49,6 +49,10 @@ class Reporter:
 
     def look(self) -> None:
         self._verdict.look(self._namespace)
+
+    def explain(self, error: BaseException) -> None:
+        """Adds the largest live lines to an out-of-memory error that has none."""
+        self._arena._explain(error)
 
     def finish(self) -> Report:
         with self._turn:

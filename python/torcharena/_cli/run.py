@@ -74,6 +74,8 @@ class Run:
         except NotFound:
             raise
         except BaseException as error:
+            if self._reporter and os.getpid() == self._process:
+                self._reporter.explain(error)
             frames = _without_launcher(error.__traceback__)
             sys.excepthook(type(error), error.with_traceback(frames), frames)
             self._look()

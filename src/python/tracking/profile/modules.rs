@@ -172,7 +172,11 @@ fn descendants(root: Bound<'_, PyAny>) -> Vec<(Bound<'_, PyAny>, String)> {
         if seen.insert(address(&module)) {
             let dot = if path.is_empty() { "" } else { "." };
             for (name, child) in children(&module).into_iter().rev() {
-                work.push((child, format!("{path}{dot}{}", name.to_string_lossy())));
+                work.push(match &*name.to_string_lossy() {
+                    // `torch.compile` wraps a module, which keeps the name that its user knows.
+                    "_orig_mod" => (child, path.clone()),
+                    name => (child, format!("{path}{dot}{name}")),
+                });
             }
             found.push((module, path));
         }
