@@ -115,6 +115,7 @@ bench: setup
 	tests/cuda/with-cuda $(PY) benches/device_overhead.py
 	$(PY) benches/scaling.py
 	$(PY) benches/spilling.py
+	$(PY) benches/profiling.py
 	$(PY) benches/compare.py --chart target/performance.svg
 
 bench-rust: $(VENV)/.dependencies

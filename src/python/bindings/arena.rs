@@ -167,6 +167,12 @@ impl ArenaObject {
         }
     }
 
+    fn _explain(&self, error: &Bound<'_, PyAny>) -> PyResult<()> {
+        let _call = threads::begin_call(error.py())?;
+        self.0.explain(error);
+        Ok(())
+    }
+
     /// `None` without `profile=True`.
     fn _profile(&self, py: Python<'_>) -> PyResult<Option<peak::Profile>> {
         let _call = threads::begin_call(py)?;

@@ -118,6 +118,6 @@ fn format_size(bytes: usize) -> String {
 }
 
 #[pyfunction]
-fn parse_limit(limit: &Bound<'_, PyAny>) -> PyResult<usize> {
-    limit::size("limit", limit)
+fn parse_limit(limit: &Bound<'_, PyAny>) -> PyResult<()> {
+    limit::limit(limit).map(drop)
 }

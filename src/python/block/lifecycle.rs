@@ -6,6 +6,7 @@ use std::rc::Rc;
 use pyo3::prelude::*;
 
 use super::bypass::Watcher;
+use super::out_of_memory::is_out_of_memory;
 use super::statement::Statement;
 use super::{exit, members, unenforced};
 use crate::python::cpython::{self, AnyThreadWithGil, Gil, ThisThread};
@@ -13,7 +14,7 @@ use crate::python::host::{ArenaError, callbacks, host};
 use crate::python::owned::threads;
 use crate::python::tracking::budgets::{self, Cover};
 use crate::python::tracking::{
-    Arena, Attachment, Options, Purpose, Spill, current, hooks, profile_hooks,
+    Arena, Attachment, Options, Purpose, Spill, current, hooks, profile_hooks, refusal,
 };
 
 pub(crate) struct Block(Gil<Stage>);
@@ -104,6 +105,13 @@ impl Block {
             unenforced::warn_at_end(py, &arena, bypass?)?;
         }
         Ok(Some(arena))
+    }
+
+    /// Gives an out-of-memory error the note that it would get by leaving the block.
+    pub(crate) fn explain(&self, error: &Bound<'_, PyAny>) {
+        if let Some(arena) = self.arena(error.py()).filter(|_| is_out_of_memory(error)) {
+            drop(refusal::add_note(&arena, error));
+        }
     }
 
     /// During the block and after it.

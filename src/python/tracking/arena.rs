@@ -167,6 +167,7 @@ impl Arena {
     fn record_pass(&self) {
         if let Some(recorder) = &self.recorder {
             recorder.add(self.this_pass());
+            self.spilling.as_ref().inspect(|spilling| recorder.add_spilled(spilling.moved()));
         }
     }
 

@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 
 use crate::spill::{self, Disk, Replica, Urgency};
 use crate::sys::Thrown;
+use crate::sys::autograd_state::restoring;
 use crate::sys::message::checked;
 
 type Boxed = NonNull<c_void>;
@@ -67,7 +68,7 @@ impl spill::Storage for Storage {
 
     fn allocate(source: Source, bytes: usize) -> Option<Block> {
         // SAFETY: the shim filled the source in.
-        unsafe { ta_block_allocate(&source, bytes) }.map(Block)
+        restoring(|| unsafe { ta_block_allocate(&source, bytes) }).map(Block)
     }
 
     fn has_only(&self, users: usize) -> bool {
