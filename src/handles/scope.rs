@@ -171,9 +171,11 @@ pub(super) struct CurrentScope;
 impl Router for CurrentScope {
     #[inline]
     fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R {
-        // SAFETY: `work` cannot keep it.
-        let lent = || unsafe { Loan::current() }.map(Loan::payer);
-        with_current(|budget| work(budget.map(Payer::from).or_else(lent).unwrap_or_default()))
+        with_current(|budget| {
+            // SAFETY: `work` cannot keep it.
+            let lent = || unsafe { Loan::current() }.map(Loan::payer);
+            work(budget.map(Payer::from).or_else(lent).unwrap_or_default())
+        })
     }
 
     fn explain(_payer: Payer<'_>, refusal: Refusal) -> String {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{mem, thread, time::Duration};
 
 use torcharena::{Device, Error, Kind, Resource, Result, Scope, tch};
-use torcharena::{no_grad, scope, scope_with_limit};
+use torcharena::{no_grad, scope, scope_with_limit, scope_with_limits};
 
 use crate::assert_fails_with;
 
@@ -209,6 +209,18 @@ fn grad_mode_is_restored_after_a_panic() -> Result<()> {
     scope(|s| {
         let x = s.ones(&[1])?.with_grad()?;
         assert!(x.relu()?.requires_grad() && !no_grad(|| x.relu())?.requires_grad());
+        Ok(())
+    })
+}
+
+#[test]
+fn limits_are_by_device_and_one_that_cannot_be_counted_is_an_error() -> Result<()> {
+    scope_with_limits(&[(Device::Cpu, 1024), (Device::Cuda(7), 1)], |s| {
+        let _fits = s.zeros(&[256])?;
+        assert!(matches!(s.zeros(&[1]), Err(Error::OutOfMemory(_))));
+        assert_eq!(s.stats_on(Device::Cuda(7))?.peak_bytes, 0);
+        let uncountable = s.nested_with_limits(&[(Device::Mps, 1)], |_| Ok(()));
+        assert_fails_with(uncountable, "Mps cannot be counted");
         Ok(())
     })
 }
