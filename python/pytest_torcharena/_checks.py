@@ -7,16 +7,15 @@ import contextlib
 import functools
 import inspect
 import unittest
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pytest
 import torch
 
-from torcharena import ArenaWarning, Budget, LeakError, Report, arena, keep, leak_check, snapshot
+from torcharena import Budget, LeakError, Report, arena, keep, leak_check
 from torcharena._integrations.only_held import held_only_by
+from torcharena._report.model import Group
 
 
 class Checks:
@@ -41,65 +40,56 @@ class Checks:
     def _wrap(self, test: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with self._around(is_async=False):
+            with self._around():
                 return test(*args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with self._around(is_async=True):
+            with self._around():
                 return await test(*args, **kwargs)
 
         return functools.wraps(test)(call_async if inspect.iscoroutinefunction(test) else call)
 
     @contextlib.contextmanager
-    def _around(self, is_async: bool) -> Iterator[None]:
+    def _around(self) -> Iterator[None]:
         __tracebackhide__ = True
         if self._leaks is None:
             with self._limited():
                 yield
             return
-        before = snapshot() if is_async else None
         check = leak_check(*self._leaks.args, **self._leaks.kwargs)
+        # The check sees this task alone. The budget also counts the tasks and threads that it starts.
         with Budget(None) as everywhere, check:
             with self._limited():
                 yield
             figures = check.stats
             if figures.born > figures.released or _bytes(everywhere):
                 keep(held_only_by(self._held_by_pytest(), (pytest.Item, pytest.Config)))
-            own = {device: check.stats_on(device).live_bytes for device in check._devices()}
-            elsewhere = any(size > own.get(it, 0) for it, size in _bytes(everywhere).items())
-        if elsewhere:
-            self._blame_other_tasks(before, check)
+        if any(size > check.stats_on(it).live_bytes for it, size in _bytes(everywhere).items()):
+            groups = [
+                Group.of(it, "state" if it.is_state else "leak") for it in everywhere._census()
+            ]
+            title = "Tasks or threads that the test started left survivors."
+            if (report := Report.of(title, groups, check._suppressions)).leaks:
+                raise LeakError(report)
 
     @contextlib.contextmanager
     def _limited(self) -> Iterator[None]:
         if self._limit is None:
             yield
             return
-        name, size = self._item.name, _size(*self._limit.args, **self._limit.kwargs)
+        name, size = self._item.name, memory_limit(*self._limit.args, **self._limit.kwargs)
+        # One of the two is enough to warn that a plain size leaves a GPU unlimited.
+        by_device = size if isinstance(size, Mapping) else {"cpu": size}
         # The budget follows the test's tasks. The arena knows the lines, and notices executors.
-        with Budget(size, name=name), arena(name, limit=size, release="none"):
+        with Budget(size, name=name), arena(name, limit=by_device, release="none"):
             yield
-
-    def _blame_other_tasks(self, before: Report | None, check: leak_check) -> None:
-        __tracebackhide__ = True
-        if before is None:
-            text = (
-                "tasks or threads that this test started have left tensors alive, which no_leaks "
-                "checks only for a test that is `async def`."
-            )
-            warnings.warn(text, ArenaWarning, stacklevel=1)
-            return
-        added = [replace(it, kind="leak") for it in (snapshot() - before).groups if it.kind == "live"]
-        report = Report.of("The test's tasks left survivors.", added, check._suppressions)
-        if report.leaks:
-            raise LeakError(report)
 
     def _held_by_pytest(self) -> list[object]:
         """What pytest lets go of, or puts back, at teardown."""
         item = self._item
         instance = getattr(item, "instance", None)
-        held = [instance, item.user_properties]
+        held = [instance, getattr(instance, "__dict__", None), item.user_properties]
         if logs := item.config.pluginmanager.get_plugin("logging-plugin"):
             held += [*logs.caplog_handler.records, *logs.report_handler.records]
         if doctest := getattr(item, "dtest", None):
@@ -113,7 +103,8 @@ class Checks:
         return held
 
 
-def _size(size: Any) -> Any:
+def memory_limit(size: Any) -> Any:
+    """The marker's signature, so that an error in its arguments has its name."""
     return size
 
 

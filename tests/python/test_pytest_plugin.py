@@ -1,11 +1,8 @@
-"""The markers cover async tests, and blame a test for nothing that pytest holds.
-
-A test in the suite below whose name has `fails` must fail, one with `warns` must warn, and no other.
-"""
-
-import re
+"""The markers cover async tests, and blame a test for nothing that pytest holds."""
 
 import pytest
+
+from marked_suites import run_and_check_verdicts
 
 SUITE = '''
     import asyncio, logging, sys, unittest, warnings, pytest, torch
@@ -39,11 +36,16 @@ SUITE = '''
 
     @limit
     def test_fails_by_a_tasks_size(): asyncio.run(asyncio.to_thread(torch.ones, 257))
-    def test_warns_of_a_task(): asyncio.run(leak_in_task())
+    def test_a_task_keeps_and_makes_state():
+        async def task(): cache.extend([keep(torch.ones(1)), torch.nn.Linear(2, 2)])
+        asyncio.run(task())
+    def test_fails_by_a_loops_leak(): asyncio.run(leak_in_task())
 
     class TestCase(unittest.TestCase):
         def setUp(self): self.model = torch.nn.Linear(2, 2); self.y = self.model(torch.ones(2))[0]
         def test_set_up(self): pass
+        def test_input_and_output(self): self.x = torch.ones(2); self.y = self.model(self.x).exp()
+        def test_fails_by_a_saved_input(self): leak(); self.y = cache[-1] * self.model.bias
         def test_fails_if_others_hold_it_too(self): cache.append(self.y)
     class TestPlain:
         def teardown_method(self): assert self.x[0] == 1
@@ -90,29 +92,9 @@ SUITE = '''
     async def test_warns_of_a_limit(limited): pass
     def test_sound(sound): pass
 '''
-RECORDER = """
-    import gc, torch
-    gc.freeze()  # so that a census walks what the tests made, and not what torch imported
-
-    def pytest_runtest_logreport(report):
-        if report.when == "call" or report.failed:
-            print(f"\\nOUTCOME {report.nodeid} {report.outcome}")
-
-    def pytest_warning_recorded(warning_message, nodeid):
-        if warning_message.category.__name__ == "ArenaWarning":
-            print(f"\\nWARNED {nodeid}")
-"""
 
 
 def test_each_test_gets_the_verdict_in_its_name(pytester):
     pytest.importorskip("anyio"), pytest.importorskip("pytest_asyncio")
-    pytester.makepyfile(SUITE), pytester.makeconftest(RECORDER)
-    flags = "--torcharena-leaks", "--doctest-modules", "--tb=short"
-    output = pytester.runpytest_subprocess(*flags).stdout.str()
-    outcomes = dict(re.findall(r"^OUTCOME (\S+) (\w+)", output, re.MULTILINE))
-    assert len(outcomes) == 32
-    assert outcomes == {name: "failed" if "fails" in name else "passed" for name in outcomes}
-    warned = re.findall(r"^WARNED (\S+)", output, re.MULTILINE)
-    assert warned == [name for name in outcomes if "warns" in name]
-    errors = re.findall(r"^E +(?:\w+\.)*(\w+Error)", output, re.MULTILINE)
-    assert sorted(errors) == ["LeakError"] * 10 + ["OutOfMemoryError"] * 4
+    errors = run_and_check_verdicts(pytester, SUITE, count=35)
+    assert errors == ["LeakError"] * 12 + ["OutOfMemoryError"] * 4

@@ -1,10 +1,12 @@
 """Finds what would die with some objects, without letting go of them."""
 
+import contextlib
 import gc
 import sys
 import types
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -15,7 +17,8 @@ _LASTING = (type, types.ModuleType, types.CodeType)
 
 
 def held_only_by(roots: list[object], boundary: tuple[type, ...] = ()) -> list[object]:
-    """The tensors and handles that are among the roots, or are alive only through them.
+    """The tensors and handles that are among the roots, or are alive only through them and their
+    autograd graphs.
 
     As in the collector, an object is held from outside if it has more references than those that
     the roots lead to. Instances of `boundary` are not looked into.
@@ -24,15 +27,43 @@ def held_only_by(roots: list[object], boundary: tuple[type, ...] = ()) -> list[o
     objects, edges = _graph(roots, _LASTING + boundary)
     inside = Counter(target for targets in edges.values() for target in targets)
     root_ids = set(map(id, roots))
-    # The two others are that of `objects`, and the argument's.
-    work = [it for it in objects if sys.getrefcount(objects[it]) > inside[it] + 2]
+    work = [it for it in objects if _references(objects, it) > inside[it]]
     outside = set()
     while work:
         if (key := work.pop()) not in outside and key not in root_ids:
             outside.add(key)
             work += edges[key]
     kinds = torch.Tensor | native.Handle
-    return [it for key, it in objects.items() if key not in outside and issubclass(type(it), kinds)]
+    held = [it for key, it in objects.items() if key not in outside and issubclass(type(it), kinds)]
+    saved = {id(it): it for it in _saved_by_graphs(held) if id(it) not in objects}
+    return held + [saved[key] for key in saved if _references(saved, key) == 0]
+
+
+def _references(objects: dict[int, Any], key: int) -> int:
+    """Those from Python objects, other than `objects`."""
+    # All of a tensor's native users, such as views and graphs, hold one reference together.
+    is_used_natively = _is_tensor(objects[key]) and objects[key]._use_count() > 1
+    return sys.getrefcount(objects[key]) - 2 - is_used_natively
+
+
+def _is_tensor(item: Any) -> bool:
+    return issubclass(type(item), torch.Tensor) and not native.is_released(item)
+
+
+def _saved_by_graphs(held: list[Any]) -> Iterator[torch.Tensor]:
+    """It reads each as it is stored, since unpacking one could run a checkpoint again."""
+    seen, work = {None}, [it.grad_fn for it in held if _is_tensor(it)]
+    while work:
+        if (node := work.pop()) in seen:
+            continue
+        seen.add(node)
+        work += [after for after, _ in node.next_functions]
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                with contextlib.suppress(RuntimeError):  # backward has freed it
+                    value = getattr(node, name)
+                    parts = value if isinstance(value, tuple) else [value]
+                    yield from filter(_is_tensor, (it.data for it in parts))
 
 
 def _graph(

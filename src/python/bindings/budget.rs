@@ -5,6 +5,8 @@ use pyo3::prelude::*;
 use super::{arguments, limit};
 use crate::os::thread_exit::ParkOnExit;
 use crate::python::block::{BudgetBlocks, Watchers};
+use crate::python::census::{self, Subject};
+use crate::python::host::Finding;
 use crate::python::owned::threads;
 
 #[pyclass(subclass, frozen, weakref, name = "Budget", module = "torcharena._native")]
@@ -44,6 +46,12 @@ impl BudgetObject {
         let (device, budget) = (limit::device(device)?, &self.0.budget);
         let account = budget.account();
         Ok((account.live_on(device), account.peak_on(device), budget.refusals_on(device)))
+    }
+
+    /// The groups of live tensors that it pays for.
+    fn _census(&self, py: Python<'_>) -> PyResult<Vec<Finding>> {
+        let (_call, _parking) = (threads::begin_call(py)?, ParkOnExit::new());
+        census::take_fully(py, &Subject::Budget(self.0.budget.account().id()))
     }
 }
 
