@@ -1,6 +1,7 @@
 """`%%arena` runs a cell as IPython would. A plain cell is the oracle."""
 
 import asyncio
+import gc
 
 import pytest
 import torch
@@ -26,7 +27,6 @@ CELLS = [
     "    indented = 1\n    indented",
     "n = 1\nglobal n\nn: int = 2\nn",
     "# nothing",
-    "\n\nimport sys\nsys._getframe().f_lineno - (In[-1][0] == \"'\")",
     "1 / 0",
     "return",
 ]
@@ -65,6 +65,7 @@ def test_a_cell_shows_and_raises_what_a_plain_one_does():
     assert outcome("%%arena limit=\n1") == ([], SyntaxError)
     assert outcome("%%arena limits=1\n1") == ([], TypeError)
     assert outcome("%%arena\n1") == (["1"], type(None))
+    assert outcome("%%arena\n\nimport sys\nsys._getframe().f_lineno") == (["4"], type(None))
     assert shell.run_cell_magic("arena", "", "torch.ones(1) * 2") == 2
     assert shell.run_cell_magic("arena", "", "1;") is None
 
@@ -85,6 +86,7 @@ def test_it_releases_locals_and_what_it_shows_pins_no_graph():
     setup = "import dataclasses\nw = torch.ones(1 << 18, requires_grad=True)\n"
     shell.run_cell(setup + "Box = dataclasses.make_dataclass('Box', ['it'], frozen=True)")
     before = stats().live_bytes
+    gc.disable()  # a graph must not wait for the collector
     for shape in ("{}", "[{}, 1]", "dict(a=({},))", "Box({})", "{}.max(0)"):
         for arguments in ("", "release='all'"):
             cell = f"%%arena {arguments}\nhidden = w.exp()\n{shape.format('hidden.mean()')}"

@@ -15,22 +15,21 @@ _DEEPEST = 8
 
 def without_graphs(value: object) -> object:
     """`value` itself if it has no graph. Other objects than containers are not looked into."""
-    # The originals are held too, so that their ids stay theirs.
-    seen: dict[int, tuple[object, object]] = {}
+    return _visit(value, 0, {})
 
-    def visit(item: Any, depth: int) -> Any:
-        if isinstance(item, torch.Tensor):
-            return item if is_released(item) or item.grad_fn is None else item.detach()
-        if depth == _DEEPEST or not (parts := _parts(item)):
-            return item
-        if id(item) not in seen:
-            seen[id(item)] = item, item
-            new = {key: visit(part, depth + 1) for key, part in parts.items()}
-            if any(map(operator.is_not, new.values(), parts.values())):
-                seen[id(item)] = item, _rebuilt(item, new)
-        return seen[id(item)][1]
 
-    return visit(value, 0)
+def _visit(item: Any, depth: int, seen: dict[int, tuple[object, object]]) -> Any:
+    """`seen` has each original beside its copy, so that its id stays its own."""
+    if isinstance(item, torch.Tensor):
+        return item if is_released(item) or item.grad_fn is None else item.detach()
+    if depth == _DEEPEST or not (parts := _parts(item)):
+        return item
+    if id(item) not in seen:
+        seen[id(item)] = item, item
+        new = {key: _visit(part, depth + 1, seen) for key, part in parts.items()}
+        if any(map(operator.is_not, new.values(), parts.values())):
+            seen[id(item)] = item, _rebuilt(item, new)
+    return seen[id(item)][1]
 
 
 def _parts(item: Any) -> dict[Any, Any]:
