@@ -1,6 +1,7 @@
 """The trainers' callbacks."""
 
 import csv
+import importlib
 import pickle
 
 import pytest
@@ -89,7 +90,7 @@ def fit_with_transformers(folder, *callbacks):
 
 @pytest.mark.parametrize("library", ["lightning", "transformers"])
 def test_a_trainer_gives_the_same_bits_in_an_arena_and_with_the_callback(library, tmp_path):
-    callback = __import__(f"torcharena.{library}", fromlist=["ArenaCallback"]).ArenaCallback
+    callback = importlib.import_module(f"torcharena.{library}").ArenaCallback
 
     def fit(*callbacks):
         if library == "lightning":
@@ -104,15 +105,16 @@ def test_a_trainer_gives_the_same_bits_in_an_arena_and_with_the_callback(library
         results, pooled = fit(callback(**options))
         assert same_bits(results, expected) and all(pooled)
 
-    strict = callback(limit=8)
     with pytest.raises(torch.OutOfMemoryError):
-        fit(strict)
+        fit(callback(limit=8))
     assert mebibytes(1).numel(), "the failed step's limit is still in force"
     with pytest.raises(ValueError, match="limit"):
         callback(limit="lots")
     with pytest.raises(TypeError, match="log_peak"):
         callback(log_peak="yes")
-    pickle.loads(pickle.dumps(strict))
+    with pytest.raises(TypeError, match=r"arena\(profile=True\)"):
+        callback(profile=True)
+    pickle.dumps(callback(limit="1GiB", spill=tmp_path))  # as for a spawned process
 
 
 def test_lightning_releases_what_a_step_stored_and_logs_each_peak(tmp_path):
@@ -172,25 +174,40 @@ class Wasteful(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layer, self.stored = nn.Linear(4, 1), []
+        # A list in a module's attribute would be training state.
+        self.layer, self.store = nn.Linear(4, 1), [].append
+
+    @property
+    def stored(self):
+        return self.store.__self__
 
     def forward(self, x, labels):
         mebibytes(len(x) * (1 if self.training else 2))
-        self.stored.append(x * 2)
+        self.store(x * 2)
         logits = self.layer(x)[:, 0]
         return {"loss": (logits - labels).square().mean(), "logits": logits}
+
+
+def quiet_arguments(folder, **options):
+    import transformers
+
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
+    sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": 2}
+    return transformers.TrainingArguments(folder, **quiet | sizes | options)
 
 
 def wasteful_trainer(folder, *callbacks, kind=None, **options):
     import transformers
 
     torch.manual_seed(0)
-    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
-    sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": 2}
-    arguments = transformers.TrainingArguments(folder, **quiet | sizes | options)
+    arguments = quiet_arguments(folder, **options)
     samples = [{"x": x, "labels": 1.0} for x in torch.randn(8, 4)]
     return (kind or transformers.Trainer)(
-        Wasteful(), arguments, train_dataset=samples, eval_dataset=samples, callbacks=list(callbacks)
+        Wasteful(),
+        arguments,
+        train_dataset=samples,
+        eval_dataset=samples,
+        callbacks=list(callbacks),
     )
 
 
@@ -252,6 +269,47 @@ def test_a_failed_runs_arena_never_comes_back_and_a_retry_finds_a_size(tmp_path)
     retrying = wasteful_trainer(tmp_path, ArenaCallback(limit="2.5MiB"), auto_find_batch_size=True)
     retrying.train()
     assert len(retrying.model.stored[-1]) == 2
+
+
+@pytest.mark.parametrize("library", ["lightning", "transformers"])
+def test_spill_makes_a_trainers_step_fit(library, tmp_path):
+    import lightning
+    import transformers
+
+    class Deep(lightning.LightningModule):
+        """Autograd saves 16 MiB."""
+
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(1))
+
+        def forward(self, x):
+            hidden = self.weight * x.mean() * torch.linspace(0, 1, MIB // 4)
+            for _ in range(15):
+                hidden = hidden.sin()
+            return {"loss": hidden.mean()}
+
+        def training_step(self, batch):
+            return self(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(**options):
+        callback = importlib.import_module(f"torcharena.{library}").ArenaCallback(**options)
+        model, samples = Deep(), [{"x": torch.ones(1)}] * 16
+        if library == "lightning":
+            lightning_trainer(callback, max_steps=2).fit(model, data.DataLoader(samples, 8))
+        else:
+            arguments = quiet_arguments(tmp_path)
+            transformers.Trainer(
+                model, arguments, train_dataset=samples, callbacks=[callback]
+            ).train()
+        return model.weight.item()
+
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(limit="8MiB")
+    assert fit(limit="8MiB", spill=True) == fit() != 1
 
 
 def test_the_extras_are_imported_only_when_used():

@@ -1,15 +1,17 @@
 """An arena per step, for callbacks that open it in one call and close it in another."""
 
 from collections.abc import Mapping
+from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from .._api import arena
 
 
 class ArenaOptions(TypedDict, total=False):
-    """The keyword arguments of `arena`."""
+    """The keyword arguments of `arena`, apart from `profile`."""
 
     limit: float | str | Mapping[Any, float | str | None] | None
+    spill: bool | str | PathLike[str] | None
     release: Literal["locals", "all", "none"]
     free_graphs: bool
     dry_run: bool
@@ -23,6 +25,11 @@ def check_flag(name: str, value: bool) -> bool:
 
 class Steps:
     def __init__(self, name: str, options: ArenaOptions) -> None:
+        if options.get("profile"):
+            raise TypeError(
+                "a callback takes no profile=True, since nothing could read a step's report. "
+                "Put `with arena(profile=True) as run:` around the trainer, and read run.report()."
+            )
         self.name, self.options = name, options
         self._open: arena | None = None
         arena(name, **options)  # a bad argument should fail now, not at the first step
