@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyString};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyString};
 
 use crate::python::tracking::Policy;
 
@@ -28,8 +28,17 @@ pub(super) fn name(value: &Bound<'_, PyAny>) -> PyResult<String> {
         Err(_) if value.is_callable() => Err(PyTypeError::new_err(
             "name must be a string. To decorate a function, write @arena() with the parentheses.",
         )),
+        Err(_) if is_like_a_limit(value) => {
+            Err(wrong_type("name", "a string or None (a size goes in limit=)", value))
+        }
         Err(_) => Err(wrong_type("name", "a string or None", value)),
     }
+}
+
+fn is_like_a_limit(value: &Bound<'_, PyAny>) -> bool {
+    value.is_exact_instance_of::<PyInt>()
+        || value.is_instance_of::<PyFloat>()
+        || value.is_instance_of::<PyDict>()
 }
 
 pub(super) fn flag(name: &str, Given(value): Given) -> PyResult<bool> {
