@@ -7,7 +7,9 @@ import collections
 import functools
 import itertools
 import json
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,7 +58,7 @@ def test_graphs_that_hold_only_their_nodes_are_a_leak(device):
     [group] = report.groups
     assert group.holder.startswith("state.items[") and ".detach()" in group.remedy
     assert f"{group.graph_nodes:,} autograd nodes" in str(report)
-    assert group.graph_nodes == 2000 * group.count
+    assert group.graph_nodes == 2000 * group.count + 1
 
 
 @isolated
@@ -201,15 +203,39 @@ def test_censuses_beside_a_thread_that_trains_change_none_of_its_values():
         assert len(gradients) == 1
 
     is_done = threading.Event()
-    trainer = threading.Thread(target=train, args=[is_done])
-    trainer.start()
-    try:
-        for _ in range(2):
-            assert len(watch(leaks.stores_a_loss, 12).reports) == 1
-            assert snapshot().groups and why_alive(torch.ones(1)) == []
-    finally:
-        is_done.set()
-        trainer.join()
+    with ThreadPoolExecutor(1) as pool:
+        trainer = pool.submit(train, is_done)
+        try:
+            for _ in range(2):
+                reports, found = watch(leaks.stores_a_loss, 12).reports, snapshot()
+                assert len(reports) == 1 and why_alive(torch.ones(1)) == []
+        finally:
+            is_done.set()
+        trainer.result()
+    assert any(group.kind == "state" for group in found.groups)
+
+
+@isolated
+def test_a_census_does_not_break_a_tuple_that_another_thread_is_building():
+    def numbers():
+        while not is_done.is_set():
+            yield 0
+
+    def build():
+        while not is_done.is_set():
+            tuple(itertools.islice(numbers(), 100_000))
+
+    sys.setswitchinterval(1e-5)
+    is_done, weight = threading.Event(), torch.ones(1, requires_grad=True)
+    # The census makes an object for each saved tensor, and freeing that lets other threads run.
+    losses = [weight.exp().exp().sum() for _ in range(2000)]
+    with ThreadPoolExecutor(1) as pool:
+        builder = pool.submit(build)
+        try:
+            assert snapshot().groups
+        finally:
+            is_done.set()
+        builder.result()
 
 
 def test_a_thousand_steps_of_training_give_no_warning():

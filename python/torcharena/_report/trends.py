@@ -121,16 +121,19 @@ class Trends:
 
 
 def _has_the_same_path(track: Track, sighting: Sighting) -> bool:
-    return _are_alike(track.named, sighting.found) and track.named.pattern == sighting.found.pattern
+    return _may_continue(track, sighting.found) and track.named.pattern == sighting.found.pattern
 
 
 def _has_the_same_owner(track: Track, sighting: Sighting) -> bool:
     owner = sighting.found.owner
-    return _are_alike(track.named, sighting.found) and bool(owner) and track.named.owner == owner
+    return _may_continue(track, sighting.found) and bool(owner) and track.named.owner == owner
 
 
-def _are_alike(named: native.Finding, found: native.Finding) -> bool:
-    return bool(found.holder) and named.is_state == found.is_state
+def _may_continue(track: Track, found: native.Finding) -> bool:
+    # A pile that native code has taken over is not the next object to bear its old name.
+    is_left_behind = not track.found.holder and weight(found) < 0.9 * weight(track.found)
+    is_alike = bool(found.holder) and track.named.is_state == found.is_state
+    return is_alike and not (track.is_alive and is_left_behind)
 
 
 def _is_still_unnamed(track: Track, sighting: Sighting) -> bool:

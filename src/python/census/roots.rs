@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::path::Path;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::types::{PyDict, PyList, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::autocast;
 use super::steps::type_name;
 use super::walk::{Root, Walk};
+use crate::leaks::Line;
 use crate::python::cpython::{
     CollectorPaused, address, each_referent, exit_callbacks, is_a, reference_count, stack_values,
 };
@@ -133,18 +134,28 @@ fn add_described<'py>(walk: &mut Walk<'py>, object: &Bound<'py, PyAny>, name: St
 fn add_rest_of_heap(walk: &mut Walk<'_>) -> PyResult<()> {
     let py = walk.py;
     let mut heap: Vec<Bound<PyAny>> = py.import("gc")?.call_method0("get_objects")?.extract()?;
+    for (part, object) in exit_callbacks(py, &heap)? {
+        add_described(walk, &object, format!("<atexit callback>.{part}"));
+    }
     let target = walk.target.as_ref().map(|target| target.address);
     heap.retain(|object| !walk.has_seen(object) && Some(address(object)) != target);
 
     // A stack may have the address of an object that is gone, so only live objects are looked up.
-    let on_stacks: FxHashMap<_, _> = stack_values(py)?.into_iter().collect();
-    for (object, line) in heap.iter().filter_map(|it| Some((it, on_stacks.get(&address(it))?))) {
-        let file = Path::new(&*line.file).file_name().unwrap_or_default().to_string_lossy();
-        let name = format!("<{} in use at {file}:{}>", type_name(object), line.number);
-        add_described(walk, object, name);
+    let mut on_stacks: FxHashMap<_, _> = stack_values(py)?.into_iter().collect();
+    let (unreferenced, mut heap) = split_by_outside_references(heap);
+    let mut copies = Vec::new();
+    for object in unreferenced {
+        let Some(copy) = copy_if_tuple(&object)? else {
+            heap.push(object);
+            continue;
+        };
+        match on_stacks.remove(&address(&object)) {
+            Some(line) => add_in_use(walk, &copy, &line),
+            None => copies.push(copy),
+        }
     }
-    for (part, object) in exit_callbacks(py, &heap)? {
-        add_described(walk, &object, format!("<atexit callback>.{part}"));
+    for (object, line) in heap.iter().filter_map(|it| Some((it, on_stacks.get(&address(it))?))) {
+        add_in_use(walk, object, line);
     }
     walk.follow_native_references();
     heap.retain(|object| !walk.has_seen(object));
@@ -152,7 +163,7 @@ fn add_rest_of_heap(walk: &mut Walk<'_>) -> PyResult<()> {
     let (held_natively, garbage) = split_by_outside_references(heap);
     let is_tensor = |it: &Bound<PyAny>| is_a(it, &host(py).tensor);
     let (tensors, others): (Vec<_>, Vec<_>) = held_natively.into_iter().partition(is_tensor);
-    for object in others {
+    for object in copies.into_iter().chain(others) {
         add_described(walk, &object, format!("<{} held by native code>", type_name(&object)));
     }
     walk.follow_native_references();
@@ -169,6 +180,26 @@ fn add_rest_of_heap(walk: &mut Walk<'_>) -> PyResult<()> {
         }
     }
     Ok(())
+}
+
+fn add_in_use<'py>(walk: &mut Walk<'py>, object: &Bound<'py, PyAny>, line: &Line) {
+    let file = Path::new(&*line.file).file_name().unwrap_or_default().to_string_lossy();
+    add_described(
+        walk,
+        object,
+        format!("<{} in use at {file}:{}>", type_name(object), line.number),
+    );
+}
+
+/// A tuple that only native code holds may be half built, and its builder fails if it finds a second
+/// reference to it. That thread can run whenever a tensor is freed, so the walk holds a copy.
+fn copy_if_tuple<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    if !object.is_exact_instance_of::<PyTuple>() {
+        return Ok(None);
+    }
+    let mut items = Vec::new();
+    each_referent(object, |item| items.push(item.clone()));
+    Ok(Some(PyTuple::new(object.py(), items.into_iter().rev())?.into_any()))
 }
 
 /// First the objects that something else refers to than `objects` themselves, then the rest.
