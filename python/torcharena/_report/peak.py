@@ -89,7 +89,8 @@ class Profile:
                 size = native.format_size(total(before))
                 yield f"From before the block, on {device}: {size} ({_roles(before)})"
             if moved := self.spilled.get(device):
-                yield f"Spilling moved {native.format_size(moved)} from {device} to {refuge(device)}"
+                size = native.format_size(moved)
+                yield f"Spilling moved {size} from {device} to {refuge(device)}"
 
     def json_fields(self) -> dict[str, Any]:
         return {"peak": self.peak, "before": self.before, "spilled_bytes": dict(self.spilled)}

@@ -17,9 +17,10 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 def render(report: Contents) -> str:
     title = text(rank_prefix(report.rank) + _sentence(report.title.removeprefix("torcharena: ")))
     style = "verdict alarm" if report.leaks or report._resident_growth else "verdict"
+    verdict, separator, details = _sentence(summary(report)).partition("; ")
     body = [
         f"<p class=brand>torcharena</p><h1>{title}</h1>",
-        f"<p class='{style}'>{text(_sentence(summary(report)))}</p>",
+        f"<p class='{style}'><b>{text(verdict)}</b>{text(separator + details)}</p>",
     ]
     if isinstance(profile := report._profile, Profile):
         body += (part for device in profile.devices for part in memory.sections(profile, device))

@@ -88,8 +88,9 @@ def _plot(seconds: Sequence[float], bands: Sequence[Band]) -> str:
         at = x((seconds[index] + (seconds[index - 1] if index else 0)) / 2)
         anchor, shift = ("end", -8) if at > (LEFT + RIGHT) / 2 else ("start", 8)
         parts.append(
-            f"<path class=marker d='M{at} {TOP - 16}V{BOTTOM}'/><text class=peak x={at + shift:.1f} "
-            f"y={TOP - 7} text-anchor={anchor}>peak {size(peak)}</text>"
+            f"<path class=marker d='M{at} {TOP - 16}V{BOTTOM}'/>"
+            f"<text class=peak x={at + shift:.1f} y={TOP - 7} text-anchor={anchor}>"
+            f"peak {size(peak)}</text>"
         )
     return (
         f"<svg viewBox='0 0 {RIGHT + 24} {BOTTOM + 26}' role=img aria-label='Memory over time'>"
