@@ -72,6 +72,7 @@ test-python: setup $(VENV)/.sparse_solve
 # On a GPU if there is one, and otherwise on a test double of CUDA.
 test-cuda: setup
 	tests/cuda/with-cuda $(PY) -m pytest tests/cuda
+	tests/cuda/with-cuda cargo test --locked --test devices -- --ignored
 
 # These download models from huggingface.co, or compile with Inductor.
 test-slow: setup $(VENV)/.sparse_solve example-digits example-resnet18
@@ -116,6 +117,7 @@ bench: setup
 	$(PY) benches/scaling.py
 	$(PY) benches/spilling.py
 	$(PY) benches/profiling.py
+	$(PY) benches/serving.py
 	$(PY) benches/compare.py --chart target/performance.svg
 
 bench-rust: $(VENV)/.dependencies

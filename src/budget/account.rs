@@ -43,6 +43,7 @@ impl Account {
     }
 
     /// As [`Self::peak_on`] the CPU.
+    #[cfg(all(test, extension))]
     pub(crate) fn peak(&self) -> usize {
         self.peak_on(Device::CPU)
     }

@@ -4,7 +4,9 @@ use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use crate::budget::{Charge, Device, by_address};
+#[cfg(extension)]
+use crate::budget::Device;
+use crate::budget::{Charge, by_address};
 use crate::pool;
 
 shim! {
