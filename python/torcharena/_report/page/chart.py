@@ -99,7 +99,7 @@ def _plot(seconds: Sequence[float], bands: Sequence[Band]) -> str:
 
 
 def _round_step(span: float, most: int) -> int:
-    steps = (digit * 10**power for power in count() for digit in (1, 2, 5))
+    steps: Iterator[int] = (digit * 10**power for power in count() for digit in (1, 2, 5))
     return next(step for step in steps if span <= step * most)
 
 
