@@ -51,13 +51,17 @@ def test_growth_outside_tensors_is_reported_and_is_no_leak_of_tensors(device):
 def test_trainers_that_atexit_keeps_are_a_leak_with_their_weights(device):
     ran = run(f"""
         import atexit, torch
-        for trial in range(16):
+        def trial():
             model = torch.nn.Linear(1024, 512, bias=False, device={device!r})
-            atexit.register(model.eval)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+            atexit.register(optimizer.zero_grad)
             model(torch.ones(1024, device={device!r})).sum().backward()
+            optimizer.step()
+        for _ in range(20):
+            trial()
     """)
-    assert sum(map(size, ran.of_kind("leak"))) >= 60 * MIB
-    assert ran.of_kind("leak")[0]["holder"].startswith("<atexit callback>")
+    assert sum(map(size, ran.of_kind("leak"))) == 20 * 6 * MIB
+    assert all(it["holder"].startswith("<atexit callback>") for it in ran.of_kind("leak"))
 
 
 @pytest.mark.parametrize("ending", ["return", "sys.exit()", "raise KeyError"])
