@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import isolated, on_a_thread, place
+from support import isolated, on_a_thread, place, program
 from torcharena import (
     ArenaError,
     ArenaWarning,
@@ -196,3 +196,11 @@ def test_no_request_fails_while_the_model_is_swapped():
         done.set()
         assert len(set().union(*(it.result() for it in results))) > 1
     assert all(is_released(model.weight) for model in models)
+
+
+def test_a_handle_that_lasts_until_exit_goes_quietly():
+    result = program("""
+        import sys, torch, torcharena
+        sys.last_to_go = torcharena.share(torch.ones(1)), torcharena.own(torch.ones(1))
+    """)
+    assert (result.returncode, result.stderr) == (0, "")

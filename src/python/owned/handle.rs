@@ -212,7 +212,11 @@ impl Handle {
             false if self.is_open_on_this_thread() => (self.close(py), Fate::Freed),
             false => (Ok(()), state.send_to_its_thread(py)),
         };
-        outcome.and(state.warn_unclosed(py, fate))
+        let warned = state.warn_unclosed(py, fate);
+        // A warning needs imports, which fail once Python is shutting down.
+        // SAFETY: it has no preconditions.
+        let is_exiting = unsafe { pyo3::ffi::Py_IsInitialized() } == 0;
+        if is_exiting { outcome } else { outcome.and(warned) }
     }
 
     pub(crate) fn describe(&self, py: Python<'_>) -> String {
