@@ -58,7 +58,7 @@ class Checks:
                 yield
             return
         check = leak_check(*self._leaks.args, **self._leaks.kwargs)
-        # The check sees this task alone. The budget also counts the tasks and threads that it starts.
+        # The check sees this task alone. The budget also counts the tasks and threads it starts.
         with Budget(None) as everywhere, check:
             with self._limited():
                 yield
