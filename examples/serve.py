@@ -10,6 +10,7 @@ A request that passes its own budget gets 413. One that finds the shared budget 
 import argparse
 import asyncio
 import json
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -109,7 +110,7 @@ class Budgeted:
 def create_app(load: Callable[[], torch.nn.Module], each: str, total: str) -> FastAPI:
     everyone = Budget(total, name="everyone")
     metrics, served = Metrics(everyone), share(load())
-    bulk_pool = ThreadPoolExecutor(1)
+    bulk_pool, loading = ThreadPoolExecutor(1), threading.Lock()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -129,7 +130,9 @@ def create_app(load: Callable[[], torch.nn.Module], each: str, total: str) -> Fa
         return embeddings(texts).tolist()
 
     @app.post("/similarity")
-    async def similarity(vectors: Annotated[torch.Tensor, Depends(embeddings)]) -> list[list[float]]:
+    async def similarity(
+        vectors: Annotated[torch.Tensor, Depends(embeddings)],
+    ) -> list[list[float]]:
         return (vectors @ vectors.T).tolist()
 
     @app.post("/centroid")
@@ -158,7 +161,9 @@ def create_app(load: Callable[[], torch.nn.Module], each: str, total: str) -> Fa
     @app.post("/swap", status_code=204)
     def swap() -> None:
         """Loads the model afresh. Requests in flight finish on the old one."""
-        with unscoped():  # the weights are no request's
+        # The weights are no request's. A budget with no limit puts them in the pool, which gives
+        # their pages back when they close.
+        with loading, unscoped(), Budget(None):
             served.replace(load())
         metrics.swaps.inc()
 
