@@ -6,6 +6,7 @@ import contextvars
 import os
 import random
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -228,6 +229,11 @@ def test_an_arena_warns_when_work_that_it_started_passes_its_limit(way):
     asyncio.run(request("2MiB"))
     with pytest.warns(ArenaWarning, match="Budget"):
         asyncio.run(request("1MiB"))
+    for action, count in {"always": 3, "default": 1}.items():
+        with warnings.catch_warnings(record=True, action=action) as seen:
+            for _ in range(3):
+                asyncio.run(request("1MiB"))
+        assert len(seen) == count
 
 
 def test_an_arena_does_not_warn_of_work_that_is_not_its_own():

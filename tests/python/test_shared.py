@@ -201,6 +201,7 @@ def test_no_request_fails_while_the_model_is_swapped():
 def test_a_handle_that_lasts_until_exit_goes_quietly():
     result = program("""
         import sys, torch, torcharena
-        sys.last_to_go = torcharena.share(torch.ones(1)), torcharena.own(torch.ones(1))
+        served = torcharena.share(torch.nn.Linear(1, 1))
+        sys.modules.pop("warnings")  # so that warning of it needs an import
     """)
     assert (result.returncode, result.stderr) == (0, "")

@@ -4,12 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
 
 use super::statement::Statement;
 use crate::budget::{Bytes, Limits, SharedBudget};
+use crate::leaks::Line;
 use crate::python::host::callbacks;
 use crate::python::tracking::budgets::{self, Cover};
 use crate::python::tracking::{Arena, Attachment, Options, Purpose};
+
+pyo3::import_exception!(torcharena._errors, ArenaWarning);
 
 /// A budget with no limit, which counts all that inherits the arena's context.
 pub(super) struct Watcher {
@@ -42,24 +47,34 @@ impl Watcher {
         Ok(Some(Self { cover: Cover::begin(py, Some(budget.clone()), None)?, budget }))
     }
 
-    /// Says what went past the limit, if anything did.
+    /// Warns if anything went past the limit.
     pub(super) fn finish(self, py: Python<'_>, arena: &Arena) -> PyResult<Option<String>> {
         self.cover.end(py)?;
         let account = self.budget.account();
-        Ok(account.devices().into_iter().find_map(|device| {
-            let (peak, limit) =
-                (account.peak_on(device), arena.options.limit.by_device.on(device)?);
-            (peak > limit).then(|| {
-                format!(
-                    "has a limit of {} on {device}, but work that it started on another task or \
-                     thread used {}. An arena covers one thread and task. To cover such work, use \
-                     `with Budget(...):`, and its bind() for an executor.",
+        for device in account.devices() {
+            let limit = arena.options.limit.by_device.on(device);
+            if let Some(limit) = limit.filter(|&limit| account.peak_on(device) > limit) {
+                let text = format!(
+                    "{} has a limit of {} on {device}, but work that it started on another task \
+                     or thread used more. An arena covers one thread and task. To cover such \
+                     work, use `with Budget(...):`, and its bind() for an executor.",
+                    arena.describe(),
                     Bytes(limit),
-                    Bytes(peak),
-                )
-            })
-        }))
+                );
+                warn(py, &text, &arena.site.line)?;
+            }
+        }
+        Ok(None)
     }
+}
+
+/// Python's filters decide how often it shows. By default that is once for each line and text.
+fn warn(py: Python<'_>, text: &str, line: &Line) -> PyResult<()> {
+    static SHOWN: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let shown = SHOWN.get_or_init(py, || PyDict::new(py).unbind());
+    let (class, module) = (py.get_type::<ArenaWarning>(), line.file.trim_end_matches(".py"));
+    let arguments = (text, class, &*line.file, line.number, module, shown);
+    py.import("warnings")?.call_method1("warn_explicit", arguments).map(drop)
 }
 
 /// The watchers of the arenas that submit a job to an executor, for the job to enter.
