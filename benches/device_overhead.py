@@ -1,4 +1,4 @@
-"""What counting costs on a CUDA device, as ratios from one run. Run it under tests/cuda/with-cuda."""
+"""What counting costs on a CUDA device, as ratios. Run it under tests/cuda/with-cuda."""
 
 import contextlib
 import ctypes

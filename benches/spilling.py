@@ -124,7 +124,9 @@ def compare(name, training, rounds, wanted):
         )
     if "least" in wanted:
         least = training.least_limit(peak)
-        print(f"The least limit that works is {least / MIB:.0f} MiB, {least / peak:.3f} of the peak")
+        print(
+            f"The least limit that works is {least / MIB:.0f} MiB, {least / peak:.3f} of the peak"
+        )
 
 
 def main():

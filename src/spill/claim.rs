@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::policy::{Policy, Saved};
-use super::storage::{Storage, Urgency};
+use super::replica::Urgency;
+use super::storage::Storage;
 
 pub(crate) enum Unavailable {
     /// The allocation for the bytes failed, as `Storage::allocate` may have noted.

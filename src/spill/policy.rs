@@ -17,8 +17,9 @@ use super::book::{Book, Listing, Rank, Shelf};
 use super::disk::Disk;
 use super::fork::{Guard, lock};
 use super::lesson::{Learner, Lesson};
+use super::replica::Urgency;
 use super::saved::{Block, Departure, State};
-use super::storage::{Storage, Urgency};
+use super::storage::Storage;
 use crate::budget::{Device, OverLimit};
 
 /// Writing and reading run ahead by up to this share of the limit.

@@ -9,7 +9,8 @@ use std::mem;
 
 use super::book::{Listing, Rank, Shelf};
 use super::disk::Disk;
-use super::storage::{Replica, Storage, Urgency};
+use super::replica::{Replica, Urgency};
+use super::storage::Storage;
 
 enum Phase {
     Here,

@@ -5,36 +5,10 @@ use std::marker::PhantomData;
 use std::{env, panic, ptr};
 
 use super::message::lend;
-use crate::budget::{AccountId, Device, Failure, Payer, Refusal};
+use super::router::Refused;
+pub(crate) use super::router::Router;
+use crate::budget::{AccountId, Device};
 use crate::pool::{self, ForkSafeOnce};
-
-/// Mirrors `Refused` in refusal.h, which starts as zeros.
-#[repr(C)]
-pub(super) struct Refused {
-    message: *const c_char,
-    /// Stays zero unless it was a limit that refused.
-    account: AccountId,
-    device: Device,
-}
-
-assert_layout!(Refused, 24, message: 0, account: 8, device: 16);
-
-impl Refused {
-    #[cold]
-    pub(super) fn fill<R: Router>(&mut self, payer: Payer<'_>, failure: Failure) {
-        match failure {
-            Failure::NoRoom(reason) => self.message = lend(&reason),
-            Failure::Refused(refusal) => {
-                let mut sentences = vec![R::explain(payer, refusal)];
-                if let Refusal::OverLimit(over) = refusal {
-                    (self.account, self.device) = (over.account, over.device);
-                    sentences.extend(payer.observers().filter_map(|it| it.explain(&over)));
-                }
-                self.message = lend(&sentences.join(" "));
-            }
-        }
-    }
-}
 
 shim! {
     fn ta_install_allocator(
@@ -42,20 +16,6 @@ shim! {
         elaborate: unsafe extern "C" fn(AccountId, Device) -> *const c_char,
         free: unsafe extern "C" fn(*mut c_void) -> bool,
     );
-}
-
-/// Says who pays for the calling thread's allocations.
-pub(crate) trait Router {
-    /// Where nobody pays, the previous allocator serves.
-    fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R;
-
-    /// Words a refusal. libtorch may be holding its own locks, so this must not wait for the GIL.
-    fn explain(payer: Payer<'_>, refusal: Refusal) -> String;
-
-    /// More to say about an exhausted account. It is asked each time the error's text is read.
-    fn elaborate(_account: AccountId, _device: Device) -> Option<String> {
-        None
-    }
 }
 
 /// The first router to be installed stays. A process has one for each copy of this crate.

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::allocator::{Refused, Router};
+use super::router::{Refused, Router};
 use crate::budget::{Device, Payer, Reservation, by_address};
 use crate::os::imports::{Imports, Slot};
 

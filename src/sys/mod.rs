@@ -74,6 +74,7 @@ pub(crate) mod observer;
 pub(crate) mod operands;
 #[cfg(not(extension))]
 pub(crate) mod operator;
+mod router;
 #[cfg(extension)]
 pub(crate) mod spill;
 #[cfg(extension)]

@@ -1,4 +1,4 @@
-"""A GPU's saved tensors move to pinned host memory, on a side stream that is ordered with the rest."""
+"""A GPU's saved tensors move to pinned host memory, on a side stream, in the right order."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""`spill=True` makes a step fit, and every way back to a saved tensor finds its bytes or says why not."""
+"""`spill=True` makes a step fit, and each way to a saved tensor finds its bytes or raises."""
 
 import gc
 import os

@@ -75,7 +75,9 @@ def test_double_backward():
     model, x = chain()
 
     def step():
-        slopes = torch.autograd.grad(model(x).square().mean(), model.parameters(), create_graph=True)
+        slopes = torch.autograd.grad(
+            model(x).square().mean(), model.parameters(), create_graph=True
+        )
         sum(slope.square().sum() for slope in slopes).backward()
         return gradients(model)
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::prelude::*;
 
 use super::generation::Generation;
-use super::membership::Members;
+use super::members::Members;
 use super::options::{Options, Policy, Purpose};
 use super::profile::Attribution;
 use super::recorder::{Recorder, Row};
@@ -44,7 +44,7 @@ pub(crate) struct Arena {
     pub(crate) attribution: Option<Attribution>,
     /// The sequence number of the first autograd node that the block can have made.
     pub(crate) first_node: u64,
-    pub(crate) members: Members,
+    pub(crate) members: Members<Self>,
     /// What `keep` and `escape` took out of it, by address and serial, where its end needs to know.
     pub(crate) handed_on: RefCell<Vec<(usize, u64)>>,
     /// Whether it, or an arena around it, needs `handed_on`.
@@ -89,7 +89,7 @@ impl Arena {
             },
             ledger: Ledger::new(budget),
             spilling,
-            members: Members::default(),
+            members: Members::new(),
             handed_on: RefCell::default(),
             notes_handed_on: options.needs_handed_on()
                 || parent.as_ref().is_some_and(|it| it.notes_handed_on),

@@ -6,7 +6,8 @@ use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::arena::Arena;
-use super::membership::{Escapees, List, Membership};
+use super::members::List;
+use super::membership::{Escapees, Membership};
 use super::site::Site;
 use super::{current, looks};
 use crate::leaks::Line;

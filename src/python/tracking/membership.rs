@@ -1,46 +1,18 @@
-//! Lists each arena's members, so that those which escape many arenas move as one.
+//! Moves members between arenas' lists, so that those which escape many arenas move as one.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::arena::Arena;
+use super::members::{self, List};
 
-/// The addresses of objects, which it holds weakly.
-pub(super) type List = RefCell<Vec<usize>>;
-
-/// The live tensors and handles of one arena.
-#[derive(Default)]
-pub(crate) struct Members {
-    /// Born in it, adopted, or sent to it by `escape`.
-    pub(super) direct: List,
-    pub(super) escapees: RefCell<Option<Rc<Escapees>>>,
-}
-
-/// What the ends of inner blocks left to an arena. When that closes, the whole list changes hands.
-pub(super) struct Escapees {
-    pub(super) arena: RefCell<Rc<Arena>>,
-    pub(super) list: List,
-}
+pub(super) type Escapees = members::Escapees<Arena>;
 
 /// The list that a member is in.
 #[derive(Clone)]
 pub(super) enum Membership {
     Direct(Rc<Arena>),
     Escaped(Rc<Escapees>),
-}
-
-impl Members {
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.direct.borrow().is_empty()
-            && self.escapees.borrow().as_ref().is_none_or(|it| it.list.borrow().is_empty())
-    }
-
-    pub(super) fn addresses(&self) -> Vec<usize> {
-        let mut all = self.direct.borrow().clone();
-        self.escapees.borrow().as_ref().inspect(|it| all.extend(&*it.list.borrow()));
-        all
-    }
 }
 
 impl Escapees {

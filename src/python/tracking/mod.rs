@@ -11,6 +11,7 @@ pub(crate) mod generation;
 pub(crate) mod hooks;
 pub(crate) mod loans;
 pub(crate) mod looks;
+mod members;
 mod membership;
 mod options;
 mod profile;

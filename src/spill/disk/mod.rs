@@ -13,12 +13,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use self::store::{Speed, Store};
-use self::transfer::OnDisk;
+use self::transfer::{LARGEST_CACHED, OnDisk};
 use super::fork::lock;
-use super::storage::{Replica, Urgency};
-
-/// The pool starts larger blocks on a page, as direct transfers need.
-const LARGEST_CACHED: usize = 256 << 10;
+use super::replica::{Replica, Urgency};
 
 pub(crate) struct Disk {
     folder: OnceLock<Result<PathBuf, String>>,

@@ -10,11 +10,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 use std::{mem, ptr};
 
-use super::LARGEST_CACHED;
 use super::store::{Extent, Store};
 use crate::os::process::spawn_background;
 use crate::spill::fork::{self, Busy};
-use crate::spill::storage::{Replica, Urgency};
+use crate::spill::replica::{Replica, Urgency};
+
+/// The pool starts larger blocks on a page, as direct transfers need.
+pub(super) const LARGEST_CACHED: usize = 256 << 10;
 
 /// Its methods are called under a storage's lock, which holds `fork` back.
 pub(super) struct OnDisk(Arc<Transfers>);
@@ -130,9 +132,8 @@ impl Worker {
         loop {
             let old = WORKER.load(Acquire);
             // SAFETY: workers are never freed.
-            if let Some(worker) =
-                unsafe { old.as_ref() }.filter(|it| it.ancestors == fork::ancestors())
-            {
+            let worker = unsafe { old.as_ref() };
+            if let Some(worker) = worker.filter(|it| it.ancestors == fork::ancestors()) {
                 return worker;
             }
             let (queue, has_work) = Default::default();
