@@ -1,8 +1,8 @@
 """The `%%arena` cell magic.
 
 An ordinary magic is a function call, so it could not `await`. This one rewrites the cell into a
-`with` statement instead, and leaves running it to IPython. That takes two steps, since indenting the
-text would change its strings: the first line becomes a string, and then the syntax tree is changed.
+`with` statement instead, and leaves running it to IPython. That takes two steps, since indenting
+the text would change its strings: the first line becomes a string, then the syntax tree is changed.
 """
 
 import ast

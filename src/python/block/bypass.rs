@@ -48,7 +48,7 @@ impl Watcher {
     }
 
     /// Warns if anything went past the limit.
-    pub(super) fn finish(self, py: Python<'_>, arena: &Arena) -> PyResult<Option<String>> {
+    pub(super) fn finish(self, py: Python<'_>, arena: &Arena) -> PyResult<()> {
         self.cover.end(py)?;
         let account = self.budget.account();
         for device in account.devices() {
@@ -64,7 +64,7 @@ impl Watcher {
                 warn(py, &text, &arena.site.line)?;
             }
         }
-        Ok(None)
+        Ok(())
     }
 }
 

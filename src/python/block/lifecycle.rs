@@ -94,7 +94,7 @@ impl Block {
             _ => Ok(()),
         };
         finish(py, &arena);
-        let bypass = watcher.map_or(Ok(None), |watcher| watcher.finish(py, &arena));
+        let bypass = watcher.map_or(Ok(()), |watcher| watcher.finish(py, &arena));
         failures.add(threads::run_deferred(py));
         failures.into_result(py, error)?;
         checked?;
@@ -102,7 +102,8 @@ impl Block {
             return Ok(None);
         }
         if !arena.options.limit.by_device.is_empty() {
-            unenforced::warn_at_end(py, &arena, bypass?)?;
+            bypass?;
+            unenforced::warn_at_end(py, &arena)?;
         }
         Ok(Some(arena))
     }

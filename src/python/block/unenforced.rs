@@ -16,11 +16,10 @@ pub(super) fn warn_if_uncountable(py: Python<'_>, limit: &Limit, line: &Line) ->
     callbacks(py).warn_once(py, &text, line.into())
 }
 
-/// `bypass` is what the arena's watcher found.
-pub(super) fn warn_at_end(py: Python<'_>, arena: &Arena, bypass: Option<String>) -> PyResult<()> {
+pub(super) fn warn_at_end(py: Python<'_>, arena: &Arena) -> PyResult<()> {
     let (limit, account) = (&arena.options.limit, arena.account());
     let dry_run = || arena.options.dry_run.then(|| in_dry_run(&arena.options, account))?;
-    let Some(problem) = bypass.or_else(dry_run).or_else(|| on_unnamed_gpu(limit, account)) else {
+    let Some(problem) = dry_run().or_else(|| on_unnamed_gpu(limit, account)) else {
         return Ok(());
     };
     let text = format!("{} {problem}", arena.describe());

@@ -67,6 +67,11 @@ pub(crate) fn collector_is_enabled(_py: Python<'_>) -> bool {
     unsafe { ffi::PyGC_IsEnabled() != 0 }
 }
 
+pub(crate) fn is_shutting_down() -> bool {
+    // SAFETY: it has no preconditions.
+    unsafe { ffi::Py_IsInitialized() == 0 }
+}
+
 /// Runs `work` for a C caller, so that neither a panic nor the thread's end unwinds out of it.
 /// Gives `None` after a panic, and once the interpreter is shutting down.
 pub(crate) fn from_hook<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {

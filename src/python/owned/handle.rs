@@ -214,9 +214,7 @@ impl Handle {
         };
         let warned = state.warn_unclosed(py, fate);
         // A warning needs imports, which fail once Python is shutting down.
-        // SAFETY: it has no preconditions.
-        let is_exiting = unsafe { pyo3::ffi::Py_IsInitialized() } == 0;
-        if is_exiting { outcome } else { outcome.and(warned) }
+        if cpython::is_shutting_down() { outcome } else { outcome.and(warned) }
     }
 
     pub(crate) fn describe(&self, py: Python<'_>) -> String {
