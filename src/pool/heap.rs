@@ -13,7 +13,7 @@ use super::store::Store;
 use crate::budget::Charge;
 use crate::os::process;
 
-/// A page goes back at the second sweep after it was freed.
+/// A page goes back at the second sweep after it was freed, unless the pool is busy.
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) struct Heap {
@@ -97,7 +97,7 @@ fn sweep_while_idle_pages_remain() {
     loop {
         thread::sleep(SWEEP_PERIOD);
         let mut heap = lock();
-        if !heap.with_spares().sweep(false) {
+        if !heap.with_spares().tick() {
             SWEEPING.store(false, SeqCst);
             // A span may have reached its slot just now, from a thread that saw us still at work.
             if !collect_spares(&mut heap.store) || SWEEPING.swap(true, SeqCst) {

@@ -7,6 +7,7 @@
 #[cfg(all(test, extension))]
 mod tests;
 
+use std::mem;
 use std::ops::{Index, IndexMut};
 
 use super::chunks::Kind;
@@ -22,6 +23,8 @@ use crate::os::memory::{self, FRAME, MoveError};
 const RECENT: usize = 8;
 /// How often it declines to grow before it reads the limit on address space again.
 const DECLINES: u32 = 1000;
+/// How many sweeps in a row a busy pool may put off.
+const MOST_PUT_OFF: u32 = 8;
 const KINDS: [Kind; 3] = [Kind::Large, Kind::Medium, Kind::Slabs];
 
 /// How far the pool may exceed `bytes` in use. With less, a steady loop would keep purging the
@@ -56,6 +59,9 @@ pub(super) struct Store {
     peak: usize,
     /// Zero unless the address space is limited.
     declines_left: u32,
+    /// The bytes of the spans that were taken since the last tick.
+    taken: usize,
+    sweeps_put_off: u32,
 }
 
 /// Taking and giving.
@@ -70,12 +76,15 @@ impl Store {
             recent: Vec::new(),
             peak: 0,
             declines_left: 0,
+            taken: 0,
+            sweeps_put_off: 0,
         }
     }
 
     /// The start of a span for a block that is too large for a slab.
     #[inline]
     pub(super) fn take(&mut self, len: usize) -> Option<usize> {
+        self.taken = self.taken.saturating_add(len);
         // The span freed last is the one most likely to be in the CPU's caches.
         if let Some(position) = self.recent.iter().rposition(|span| span.len() == len) {
             return Some(self.recent.remove(position).start);
@@ -246,6 +255,19 @@ impl Store {
         self.retire_recent();
         self.purge_spans_down_to(self.held_bytes().saturating_sub(bytes));
         self.lower_peak();
+    }
+
+    /// A sweep on the clock. While the program works through memory on the scale of what is idle, it
+    /// may be in a long step that will need those pages again, so sweeps come further apart.
+    pub(super) fn tick(&mut self) -> bool {
+        let taken = mem::take(&mut self.taken);
+        let is_busy = taken > (self.held_bytes() - self.used_bytes()) / 4;
+        if is_busy && self.sweeps_put_off < MOST_PUT_OFF {
+            self.sweeps_put_off += 1;
+            return true;
+        }
+        let is_overdue = mem::take(&mut self.sweeps_put_off) > 0;
+        self.sweep(is_overdue && taken == 0)
     }
 
     /// Purges what has stayed idle since the last sweep, or `everything` that is idle.

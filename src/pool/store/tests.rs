@@ -188,6 +188,30 @@ fn idle_pages_go_at_the_second_sweep_unless_they_are_used_again() {
 }
 
 #[test]
+fn a_long_step_keeps_its_pages_until_the_program_goes_quiet_or_for_a_bounded_time() {
+    for goes_quiet in [true, false] {
+        let mut store = Store::new();
+        let [idle, between] = [8 * MIB, MIB].map(|bytes| store.written(bytes));
+        store.free(idle);
+        let mut held_after = |ticks, bytes: Option<usize>| {
+            for _ in 0..ticks {
+                for _ in 0..4 {
+                    if let Some(block) = bytes.map(|bytes| store.written(bytes)) {
+                        store.free(block);
+                    }
+                }
+                store.tick();
+            }
+            store.held_bytes()
+        };
+        assert!(held_after(5, Some(MIB)) > 9 * MIB);
+        let held = if goes_quiet { held_after(1, None) } else { held_after(13, Some(MIB)) };
+        assert!(held < 3 * MIB);
+        store.finish([between]);
+    }
+}
+
+#[test]
 fn a_survivor_keeps_only_its_own_pages_of_a_slab() {
     let mut store = Store::new();
     let mut blocks: Vec<_> = (0..28).map(|_| store.written(PAGE)).collect();
