@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import hashlib
+import os
 import random
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +15,9 @@ import torch
 from torcharena import arena
 
 MIB = 1 << 20
+SIDES = "checkpointing", "spill", "spill-uncached", "spill-unlearned", "spill-unneeded"
+# Each turn also has a first step that is not timed, since another side has had its pages.
+STEPS_A_TURN = 2
 
 
 def resnet():
@@ -25,11 +30,13 @@ def resnet():
 def bert():
     from transformers import BertConfig, BertModel
 
-    model = BertModel(BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536))
+    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    model = BertModel(BertConfig(**sizes, use_cache=False))
     x = torch.randint(1000, (16, 256))
 
     def set_checkpointing(is_on):
-        model.gradient_checkpointing_enable() if is_on else model.gradient_checkpointing_disable()
+        if is_on != model.is_gradient_checkpointing:
+            getattr(model, f"activation_checkpointing_{'enable' if is_on else 'disable'}")()
 
     return model, lambda: model(x).last_hidden_state, set_checkpointing
 
@@ -39,9 +46,20 @@ def bytes_read_from_disk():
     return int(Path("/proc/self/io").read_text().split("\nread_bytes:")[1].split()[0])
 
 
-def train(block, forward):
+def drop_from_page_cache(folder):
+    """As the kernel would on a machine with no memory to spare."""
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if link.readlink().parent == Path(folder):
+                os.fdatasync(int(link.name))
+                os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def train(block, forward, before_backward):
     with block:
-        forward().square().mean().backward()
+        loss = forward().square().mean()
+        before_backward()
+        loss.backward()
 
 
 def own_copy(function, name):
@@ -55,12 +73,12 @@ class Training:
         self.model, self.forward, self.set_checkpointing = make()
         self.step(contextlib.nullcontext())  # allocates the gradients
 
-    def step(self, block, run=train):
+    def step(self, block, run=train, before_backward=lambda: None):
         """Returns the seconds that it took."""
         self.model.zero_grad(set_to_none=False)
         torch.manual_seed(0)
         start = time.perf_counter()
-        run(block, self.forward)
+        run(block, self.forward, before_backward)
         return time.perf_counter() - start
 
     def digest(self):
@@ -79,20 +97,20 @@ class Training:
 
     def least_limit(self, peak):
         low, high = 0, peak // 4
-        while high - low > peak // 250:
+        while high - low > peak // 200:
             middle = (low + high) // 2
             low, high = (low, middle) if self.fits(middle) else (middle, high)
         return high
 
 
-def compare(name, training, rounds, wanted):
+def compare(name, training, rounds, wanted, folder):
     training.step(plain := arena())
     peak, expected = plain.stats.peak_bytes, training.digest()
-    quarter = {"limit": peak // 4, "spill": True}
     sides = {
-        "plain": lambda: arena(),
-        "checkpointing": lambda: arena(),
-        "spill": lambda: arena(**quarter),
+        "plain": arena,
+        "checkpointing": arena,
+        "spill": lambda: arena(limit=peak // 4, spill=True),
+        "spill-uncached": lambda: arena(limit=peak // 4, spill=folder),
         # A pass whose limit is new learns nothing from the last.
         "spill-unlearned": lambda: arena(limit=peak // 4 - random.randrange(1, 4096), spill=True),
         "spill-unneeded": lambda: arena(limit=peak * 2, spill=True),
@@ -100,46 +118,53 @@ def compare(name, training, rounds, wanted):
     sides = {side: make for side, make in sides.items() if side == "plain" or side in wanted}
     steps = {side: own_copy(train, side) for side in sides}
     seconds, last = {side: [] for side in sides}, {}
-    for _ in range(1 + rounds):
+
+    def step(side):
+        block, before = sides[side](), bytes_read_from_disk()
+        taken = training.step(block, steps[side], lambda: drop_from_page_cache(folder))
+        last[side] = block, bytes_read_from_disk() - before
+        if side != "checkpointing" and training.digest() != expected:
+            raise SystemExit(f"{name} got other gradients under {side}")
+        return taken
+
+    for side in sides.keys() & {"spill", "spill-uncached"}:
+        step(side)  # a line's first pass learns what has to move
+    for _ in range(rounds):
         for side in random.sample(list(sides), len(sides)):
             training.set_checkpointing(side == "checkpointing")
-            block, before = sides[side](), bytes_read_from_disk()
-            seconds[side].append(training.step(block, steps[side]))
-            last[side] = block, bytes_read_from_disk() - before
-            if training.digest() != expected and side != "checkpointing":
-                raise SystemExit(f"{name} got other gradients under {side}")
+            seconds[side] += [step(side) for _ in range(1 + STEPS_A_TURN)][1:]
     training.set_checkpointing(False)
 
-    print(f"\n{name}: the plain step takes {statistics.median(seconds['plain'][1:]):.2f} s")
+    print(f"\n{name}: the plain step takes {statistics.median(seconds['plain']):.2f} s")
     print("| Side | Peak, MiB | Time | Quartiles | Moved, MiB | Read from disk, MiB |")
     print("|---|---|---|---|---|---|")
-    for side, (block, read) in last.items():
-        ratios = [a / b for a, b in zip(seconds[side][1:], seconds["plain"][1:], strict=True)]
+    for side in sides:
+        ratios = [a / b for a, b in zip(seconds[side], seconds["plain"], strict=True)]
         low, middle, high = statistics.quantiles(ratios, method="inclusive")
+        block, read = last[side]
         moved = block._spilled().get("cpu", 0)
         print(
-            f"| {side} | {block.stats.peak_bytes / MIB:.0f} | {middle:.3f} | {low:.3f} to {high:.3f} "
-            f"| {moved / MIB:.0f} | {read / MIB:.0f} |",
+            f"| {side} | {block.stats.peak_bytes / MIB:.0f} | {middle:.2f} "
+            f"| {low:.2f} to {high:.2f} | {moved / MIB:.0f} | {read / MIB:.0f} |",
             flush=True,
         )
     if "least" in wanted:
         least = training.least_limit(peak)
-        print(
-            f"The least limit that works is {least / MIB:.0f} MiB, {least / peak:.3f} of the peak"
-        )
+        print(f"The least limit that works: {least / MIB:.0f} MiB, {least / peak:.3f} of the peak")
 
 
 def main():
     models = {"resnet": resnet, "bert": bert}
-    everything = "checkpointing,spill,spill-unlearned,spill-unneeded,least"
+    everything = ",".join([*SIDES, "least"])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(models), help=", ".join(models))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--sides", default=everything, help=everything)
     options = parser.parse_args()
     torch.set_num_threads(2)
-    for name in options.models:
-        compare(name, Training(models[name]), options.rounds, options.sides.split(","))
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        for name in options.models:
+            compare(name, Training(models[name]), options.rounds, options.sides.split(","), folder)
 
 
 if __name__ == "__main__":

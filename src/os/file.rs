@@ -27,6 +27,16 @@ pub(crate) fn is_in_ram(file: &File) -> io::Result<bool> {
     Ok([libc::TMPFS_MAGIC, libc::HUGETLBFS_MAGIC, RAMFS_MAGIC].contains(&kind))
 }
 
+/// What this thread has read so far that the page cache did not have.
+pub(crate) fn bytes_from_devices() -> usize {
+    // SAFETY: zeros are a valid `rusage`, which the call only writes to.
+    unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_inblock as usize * 512
+    }
+}
+
 /// Fails if the kernel has lost cached writes since the last call. It waits for nothing, because
 /// it asks about a range that the file does not reach.
 pub(crate) fn check_write_back(file: &File) -> io::Result<()> {

@@ -28,7 +28,8 @@ pub(super) struct Lesson {
 #[derive(Clone, Default)]
 pub(crate) struct Lessons {
     pub(super) by_device: Vec<(Device, Arc<Lesson>)>,
-    pub(super) is_disk_slow: bool,
+    /// How many more passes bypass the page cache.
+    pub(super) direct_passes: u32,
 }
 
 /// Follows the last pass for as long as this one matches it, and takes notes for the next.

@@ -26,6 +26,8 @@ use crate::budget::{Device, OverLimit};
 const LEAD: usize = 3;
 /// Searches skip what is in use, so they are made for at least this share of the limit at a time.
 const BATCH: usize = 64;
+/// For about how many uses a rise in memory is remembered: those of a few layers.
+const MEMORY: usize = 64;
 
 thread_local! {
     /// Why this thread is allocating, if it is to bring a storage back.
@@ -213,7 +215,7 @@ impl<S: Storage> Policy<S> {
             if is_first_use { Rank::Waiting(number) } else { Rank::Spent(Reverse(number)) };
         let mut records = lock(&self.records);
         let rise = records.level.map_or(0, |level| self.high.load(Relaxed).saturating_sub(level));
-        records.rise = rise.max(records.rise - records.rise / 16);
+        records.rise = rise.max(records.rise - records.rise / MEMORY);
         while let Some((_, saved)) = records.book.next_to_return(current) {
             let room = self.room(&records).saturating_sub(records.rise);
             if records.book.bytes_on(Shelf::Reading) >= records.ceiling / LEAD {
@@ -250,10 +252,14 @@ impl<S: Storage> Policy<S> {
         let mut state = saved.lock();
         let Some((departure, block)) = state.move_out()? else { return Ok(false) };
         state.spare = Some(block);
+        let mut records = lock(&self.records);
+        // Or the room that this makes would hide how far the program's own needs rose.
+        records.level = records.level.map(|level| level.saturating_sub(state.bytes));
         if departure == Departure::First {
             self.moved.fetch_add(state.bytes, Relaxed);
-            lock(&self.records).learner.moved(saved.place);
+            records.learner.moved(saved.place);
         }
+        drop(records);
         drop(state);
         DEPARTURES.fetch_add(1, Relaxed);
         Ok(true)

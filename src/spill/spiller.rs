@@ -35,7 +35,7 @@ impl<S: Storage> Spiller<S> {
         outer: Option<Arc<Self>>,
     ) -> Self {
         Self {
-            disk: Arc::new(Disk::new(folder, lessons.is_disk_slow)),
+            disk: Arc::new(Disk::new(folder, lessons.direct_passes)),
             policies: [const { OnceLock::new() }; Device::COUNT],
             inherited: Mutex::default(),
             outer,
@@ -60,6 +60,13 @@ impl<S: Storage> Spiller<S> {
         self.policies().map(|policy| (policy.device, policy.moved())).filter(|it| it.1 > 0)
     }
 
+    /// For a pass that went well. If the last one spilled too, this is a loop, and another will follow.
+    pub(crate) fn keep_files_for_a_loop(&self) {
+        if !self.lessons.by_device.is_empty() {
+            self.disk.keep_files();
+        }
+    }
+
     /// Nothing more moves out, except for an enclosing arena. What is out comes back when it is needed.
     pub(crate) fn close(&self) -> Lessons {
         if let Some(outer) = &self.outer {
@@ -71,7 +78,7 @@ impl<S: Storage> Spiller<S> {
         }
         let lesson = |policy: &Arc<Policy<S>>| Some((policy.device, Arc::new(policy.close()?)));
         let by_device = self.policies().filter_map(lesson);
-        Lessons { by_device: by_device.collect(), is_disk_slow: self.disk.is_slow() }
+        Lessons { by_device: by_device.collect(), direct_passes: self.disk.close() }
     }
 
     fn policy(&self, device: Device) -> Option<&Arc<Policy<S>>> {

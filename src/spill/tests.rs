@@ -33,7 +33,8 @@ impl Memory {
     fn new(world: &World, bytes: usize) -> Option<Self> {
         let payer = Payer { account: Some(&world.account), ..Payer::default() };
         let _charge = payer.pay(|| Charge::new(payer, bytes)).ok()?;
-        let layout = Layout::from_size_align(bytes, if bytes.is_multiple_of(3) { 64 } else { 4096 }).ok()?;
+        let layout =
+            Layout::from_size_align(bytes, if bytes.is_multiple_of(3) { 64 } else { 4096 }).ok()?;
         // SAFETY: no test asks for zero bytes.
         Some(Self { address: unsafe { alloc::alloc_zeroed(layout) } as usize, layout, _charge })
     }

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils import data
 
 from gpu import on_gpu
-from support import MIB
 from marked_suites import run_and_check_verdicts
+from support import MIB
 from torcharena import ArenaWarning, is_released
 
 pytestmark = pytest.mark.filterwarnings(

@@ -93,6 +93,9 @@ impl Block {
             (Purpose::LeakCheck, None) if arena.may_have_survivors() => check(),
             _ => Ok(()),
         };
+        if let (Some(spilling), None) = (&arena.spilling, error) {
+            spilling.note_success();
+        }
         finish(py, &arena);
         let bypass = watcher.map_or(Ok(()), |watcher| watcher.finish(py, &arena));
         failures.add(threads::run_deferred(py));

@@ -28,8 +28,8 @@ pub(crate) use context::ContextVariable;
 pub(crate) use detached::user_place;
 pub(crate) use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
 pub(crate) use gil::{
-    is_shutting_down,
     AnyThreadWithGil, CollectorPaused, Gil, collector_is_enabled, from_hook, if_gil_is_held,
+    is_shutting_down,
 };
 pub(crate) use methods::{AroundMethod, Original, hook_method};
 pub(crate) use object::{

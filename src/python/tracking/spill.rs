@@ -57,6 +57,10 @@ impl Spilling {
         self.spiller.moved()
     }
 
+    pub(crate) fn note_success(&self) {
+        self.spiller.keep_files_for_a_loop();
+    }
+
     pub(super) fn finish(&self, site: &Site) {
         if self.open.take().is_some() {
             site.lessons.replace(self.spiller.close());

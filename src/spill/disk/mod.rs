@@ -1,37 +1,47 @@
 //! Where the CPU's storages go: unlinked files, and a thread that writes and reads them.
 //!
-//! Large storages bypass the page cache. That costs the CPU no copy, and keeps them out of RAM,
-//! which is what they were moved for. Small ones would each wait for the device, so they go through
-//! the cache. So does everything on a slow disk, where spare RAM is worth using if there is any.
+//! While the machine has memory to spare, the page cache is faster than any disk, and the kernel
+//! takes it back when others need it. Once a pass finds that its file did not stay there, the next
+//! ones bypass the cache. That costs the CPU no copy, and pushes nothing else out.
 
 mod extents;
 mod folder;
+mod idle;
 mod store;
 mod transfer;
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use self::store::{Speed, Store};
+use self::store::Store;
 use self::transfer::{LARGEST_CACHED, OnDisk};
 use super::fork::lock;
 use super::replica::{Replica, Urgency};
 
+/// After so many passes the cache is tried again, since memory may have become free.
+const DIRECT_PASSES: u32 = 64;
+
 pub(crate) struct Disk {
     folder: OnceLock<Result<PathBuf, String>>,
-    speed: Arc<Speed>,
-    /// The cached one, then the direct one. Each closes as its last storage leaves.
-    stores: [Mutex<Weak<Store>>; 2],
+    /// How many passes are still to bypass the cache, this one included.
+    direct_passes: u32,
+    is_open: AtomicBool,
+    /// The cached one, then the direct one.
+    slots: [Mutex<Slot>; 2],
+}
+
+#[derive(Default)]
+struct Slot {
+    store: Weak<Store>,
+    /// Until the pass ends. From then on, the file closes as its last storage leaves.
+    held: Option<Arc<Store>>,
 }
 
 impl Disk {
-    pub(super) fn new(folder: Option<PathBuf>, is_slow: bool) -> Self {
+    pub(super) fn new(folder: Option<PathBuf>, direct_passes: u32) -> Self {
         let folder = folder.map_or_else(OnceLock::new, |folder| OnceLock::from(Ok(folder)));
-        Self { folder, speed: Arc::new(Speed::new(is_slow)), stores: Default::default() }
-    }
-
-    pub(super) fn is_slow(&self) -> bool {
-        self.speed.is_slow()
+        Self { folder, direct_passes, is_open: AtomicBool::new(true), slots: Default::default() }
     }
 
     /// Starts to write.
@@ -44,19 +54,65 @@ impl Disk {
         bytes: usize,
         urgency: Urgency,
     ) -> Result<Box<dyn Replica>, String> {
-        let store = self.store(bytes > LARGEST_CACHED && !self.is_slow())?;
+        let store = self.store(bytes > LARGEST_CACHED && self.direct_passes > 0)?;
         // SAFETY: promised by the caller.
         Ok(Box::new(unsafe { OnDisk::write(store, address, bytes, urgency) }))
     }
 
+    /// Leaves the files open for a moment, for a pass that is expected soon.
+    pub(super) fn keep_files(&self) {
+        self.slots.iter().filter_map(|slot| lock(slot).held.clone()).for_each(idle::keep);
+    }
+
+    /// Returns `direct_passes` for the next pass.
+    pub(super) fn close(&self) -> u32 {
+        self.is_open.store(false, Relaxed);
+        let [cached, _] = self.slots.each_ref().map(|slot| lock(slot).held.take());
+        match cached.is_some_and(|store| store.missed_the_cache()) && self.direct_passes == 0 {
+            true => DIRECT_PASSES,
+            false => self.direct_passes.saturating_sub(1),
+        }
+    }
+
     fn store(&self, is_direct: bool) -> Result<Arc<Store>, String> {
-        let mut slot = lock(&self.stores[usize::from(is_direct)]);
-        if let Some(store) = slot.upgrade().filter(|store| !store.is_shared()) {
+        let mut slot = lock(&self.slots[usize::from(is_direct)]);
+        if let Some(store) = slot.store.upgrade().filter(|store| !store.is_shared()) {
             return Ok(store);
         }
         let folder = self.folder.get_or_init(folder::choose).clone()?;
-        let store = Arc::new(Store::create(folder, is_direct.then(|| self.speed.clone()))?);
-        *slot = Arc::downgrade(&store);
+        let store = match idle::take(|store| store.can_serve(&folder, is_direct)) {
+            Some(store) => store,
+            None => Arc::new(Store::create(folder, is_direct)?),
+        };
+        slot.store = Arc::downgrade(&store);
+        slot.held = self.is_open.load(Relaxed).then(|| store.clone());
         Ok(store)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn write(disk: &Disk, memory: &[u8]) -> Box<dyn Replica> {
+        // SAFETY: it is settled before the memory goes.
+        let written = unsafe { disk.write(memory.as_ptr() as usize, memory.len(), Urgency::Now) };
+        let mut replica = written.unwrap();
+        replica.finish().unwrap();
+        replica
+    }
+
+    #[test]
+    fn bytes_come_back_through_the_cache_and_past_it() {
+        for (direct_passes, next) in [(0, 0), (2, 1)] {
+            let disk = Disk::new(None, direct_passes);
+            let memory: Vec<_> = (0..3 * MIB + 5).map(|it| (it % 251) as u8).collect();
+            let (mut replica, mut found) = (write(&disk, &memory), vec![0; memory.len()]);
+            // SAFETY: as above.
+            unsafe { replica.read(found.as_mut_ptr() as usize, Urgency::Ahead) }.unwrap();
+            assert!(replica.finish().is_ok() && found == memory && disk.close() == next);
+        }
     }
 }
