@@ -8,6 +8,8 @@ pub(crate) mod imports;
 #[cfg(extension)]
 pub(crate) mod library;
 pub(crate) mod memory;
+#[cfg(extension)]
+pub(crate) mod openmp;
 pub(crate) mod process;
 #[cfg(extension)]
 pub(crate) mod resident;

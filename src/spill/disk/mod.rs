@@ -13,11 +13,13 @@ mod transfer;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread;
 
 use self::store::Store;
 use self::transfer::{LARGEST_CACHED, OnDisk};
 use super::fork::lock;
 use super::replica::{Replica, Urgency};
+use crate::os::openmp;
 
 /// After so many passes the cache is tried again, since memory may have become free.
 const DIRECT_PASSES: u32 = 64;
@@ -27,6 +29,7 @@ pub(crate) struct Disk {
     /// How many passes are still to bypass the cache, this one included.
     direct_passes: u32,
     is_open: AtomicBool,
+    cores: OnceLock<usize>,
     /// The cached one, then the direct one.
     slots: [Mutex<Slot>; 2],
 }
@@ -41,7 +44,8 @@ struct Slot {
 impl Disk {
     pub(super) fn new(folder: Option<PathBuf>, direct_passes: u32) -> Self {
         let folder = folder.map_or_else(OnceLock::new, |folder| OnceLock::from(Ok(folder)));
-        Self { folder, direct_passes, is_open: AtomicBool::new(true), slots: Default::default() }
+        let (cores, slots) = Default::default();
+        Self { folder, direct_passes, is_open: AtomicBool::new(true), cores, slots }
     }
 
     /// Starts to write.
@@ -55,8 +59,11 @@ impl Disk {
         urgency: Urgency,
     ) -> Result<Box<dyn Replica>, String> {
         let store = self.store(bytes > LARGEST_CACHED && self.direct_passes > 0)?;
+        let cores =
+            *self.cores.get_or_init(|| thread::available_parallelism().map_or(1, usize::from));
+        let has_spare_core = openmp::team_size() < cores;
         // SAFETY: promised by the caller.
-        Ok(Box::new(unsafe { OnDisk::write(store, address, bytes, urgency) }))
+        Ok(Box::new(unsafe { OnDisk::write(store, address, bytes, urgency, has_spare_core) }))
     }
 
     /// Leaves the files open for a moment, for a pass that is expected soon.

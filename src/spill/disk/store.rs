@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::extents::Extents;
-use crate::os::file;
 use crate::os::memory::PAGE;
+use crate::os::{file, openmp};
 use crate::spill::fork::{self, lock};
 
 pub(super) struct Store {
@@ -76,6 +76,7 @@ impl Store {
     }
 }
 
+const PIECE: usize = 512 << 10;
 const REMEDY: &str = "Make room there, or name another folder with spill=folder.";
 
 impl Extent {
@@ -89,26 +90,46 @@ impl Extent {
         outcome.map_err(|error| format!("writing to a file in {folder} failed: {error}. {REMEDY}"))
     }
 
+    pub(super) fn is_direct(&self) -> bool {
+        self.store.is_direct
+    }
+
+    /// With `uses_team`, the caller's OpenMP threads share a large copy from the page cache.
+    ///
     /// # Safety
     /// The memory must be valid for the extent's bytes, and nothing else may use it.
-    pub(super) unsafe fn read(&self, address: usize) -> Result<(), String> {
-        let store = &self.store;
+    pub(super) unsafe fn read(&self, address: usize, uses_team: bool) -> Result<(), String> {
+        let (store, next, failure) = (&*self.store, AtomicUsize::new(0), OnceLock::new());
+        let is_shared = uses_team && !store.is_direct && self.bytes > PIECE;
+        let piece = if is_shared { PIECE } else { self.bytes };
+        let read_pieces = || {
+            let before = file::bytes_from_devices();
+            while let start = next.fetch_add(piece, Relaxed)
+                && start < self.bytes
+            {
+                let (offset, bytes) = (self.offset + start as u64, piece.min(self.bytes - start));
+                // SAFETY: promised by the caller, and each piece goes to one thread.
+                let outcome = unsafe {
+                    file::read(&store.file, offset, address + start, bytes, store.is_direct)
+                };
+                _ = outcome.map_err(|error| failure.set(error));
+            }
+            store.missed.fetch_add(file::bytes_from_devices() - before, Relaxed);
+        };
+        match is_shared && fork::ancestors() == 0 {
+            true => openmp::on_each_thread(read_pieces),
+            false => read_pieces(),
+        }
+        store.read.fetch_add(self.bytes, Relaxed);
+
         let describe = |error: io::Error| {
             format!("reading from a file in {} failed: {error}.", store.folder.display())
         };
-        let (is_direct, before) = (store.is_direct, file::bytes_from_devices());
-        // SAFETY: promised by the caller.
-        unsafe { file::read(&store.file, self.offset, address, self.bytes, is_direct) }
-            .map_err(describe)?;
-        if is_direct {
-            return Ok(());
-        }
-        store.read.fetch_add(self.bytes, Relaxed);
-        store.missed.fetch_add(file::bytes_from_devices() - before, Relaxed);
-        if let Err(error) = file::check_write_back(&store.file) {
+        if let (false, Err(error)) = (store.is_direct, file::check_write_back(&store.file)) {
             store.damage.get_or_init(|| describe(error));
         }
-        store.damage.get().cloned().map_or(Ok(()), Err)
+        let damage = || store.damage.get().cloned();
+        failure.into_inner().map(describe).or_else(damage).map_or(Ok(()), Err)
     }
 }
 

@@ -21,8 +21,16 @@ pub(super) const LARGEST_CACHED: usize = 256 << 10;
 /// Its methods are called under a storage's lock, which holds `fork` back.
 pub(super) struct OnDisk(Arc<Transfers>);
 
+/// Who runs a transfer.
+#[derive(PartialEq)]
+enum Runner {
+    Waiter,
+    Worker,
+}
+
 struct Transfers {
     extent: Extent,
+    may_run_ahead: bool,
     progress: Mutex<Progress>,
     has_ended: Condvar,
 }
@@ -46,11 +54,15 @@ impl OnDisk {
         address: usize,
         bytes: usize,
         urgency: Urgency,
+        has_spare_core: bool,
     ) -> Self {
         let (progress, has_ended) = (Mutex::new(Progress::ToWrite(address)), Condvar::new());
-        let this = Self(Arc::new(Transfers { extent: store.take(bytes), progress, has_ended }));
-        // A small write only copies to the page cache, which takes less time than waking a thread.
-        if urgency == Urgency::Ahead && bytes > LARGEST_CACHED {
+        let extent = store.take(bytes);
+        // A small copy to the page cache takes less time than waking a thread. And one that takes a
+        // core from an operator holds up all of that operator's threads.
+        let may_run_ahead = bytes > LARGEST_CACHED && (extent.is_direct() || has_spare_core);
+        let this = Self(Arc::new(Transfers { extent, may_run_ahead, progress, has_ended }));
+        if urgency == Urgency::Ahead && may_run_ahead {
             Worker::get().add(&this.0);
         }
         this
@@ -60,7 +72,7 @@ impl OnDisk {
 impl Replica for OnDisk {
     unsafe fn read(&mut self, address: usize, urgency: Urgency) -> Result<(), String> {
         *lock(&self.0.progress) = Progress::ToRead(address);
-        if urgency == Urgency::Ahead && self.0.extent.bytes > LARGEST_CACHED {
+        if urgency == Urgency::Ahead && self.0.may_run_ahead {
             Worker::get().add(&self.0);
         }
         Ok(())
@@ -68,7 +80,7 @@ impl Replica for OnDisk {
 
     fn finish(&mut self) -> Result<(), String> {
         loop {
-            self.0.run_unless_started();
+            self.0.run_unless_started(Runner::Waiter);
             let progress = lock(&self.0.progress);
             let progress =
                 self.0.has_ended.wait_while(progress, |it| matches!(it, Progress::Running));
@@ -93,7 +105,7 @@ impl Drop for OnDisk {
 }
 
 impl Transfers {
-    fn run_unless_started(&self) {
+    fn run_unless_started(&self, runner: Runner) {
         let mut progress = lock(&self.progress);
         if matches!(*progress, Progress::Running | Progress::Ended(_)) {
             return;
@@ -104,7 +116,7 @@ impl Transfers {
         let outcome = unsafe {
             match work {
                 Progress::ToWrite(address) => self.extent.write(address),
-                Progress::ToRead(address) => self.extent.read(address),
+                Progress::ToRead(address) => self.extent.read(address, runner == Runner::Waiter),
                 Progress::Running | Progress::Ended(_) => Ok(()),
             }
         };
@@ -155,7 +167,7 @@ impl Worker {
     fn work() {
         while let Some(next) = Self::get().next() {
             let _busy = Busy::new();
-            next.upgrade().inspect(|transfers| transfers.run_unless_started());
+            next.upgrade().inspect(|transfers| transfers.run_unless_started(Runner::Worker));
         }
     }
 

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::storage::Storage;
 use crate::budget::{Device, Observer};
 use crate::os::imports::Imports;
+use crate::os::openmp;
 use crate::spill::{self, Unavailable};
 use crate::sys::message::lend;
 use crate::sys::tensor::Native;
@@ -99,6 +100,7 @@ pub(crate) fn install() -> Result<(), String> {
         note_use,
         drop: drop_claim,
     };
+    openmp::find();
     let mut redirections = [Redirection { symbol_prefix: ptr::null(), function: 0 }; 4];
     // SAFETY: the callbacks may be called from any thread, and the shim gives four static strings.
     let prefixes = unsafe {
