@@ -28,7 +28,6 @@ assert_layout!(Gate, 40, reserve: 0, settle: 8, forget: 16, import_slot: 24, red
 const _: () = assert!(size_of::<Reservation>() == 24, "`Reserved` in cuda.cpp holds one");
 
 /// Mirrors `Coverage` in cuda.cpp, which makes its values.
-#[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
 #[expect(dead_code)]
 enum Coverage {
@@ -55,8 +54,18 @@ pub(super) fn install<R: Router>() {
 /// Why a limit on CUDA memory would do nothing, if it would.
 pub(crate) fn why_uncounted() -> Option<&'static str> {
     // SAFETY: it has no preconditions.
-    (unsafe { ta_cuda_coverage() } == Coverage::Uncounted)
-        .then_some("this torch's GPU allocator is not one whose memory can be counted, as on ROCm")
+    let coverage = unsafe { ta_cuda_coverage() };
+    // Only a Rust program can load it late, since `import torch` loads it.
+    let is_late = || !cfg!(extension) && Imports::of("libtorch_cuda.so").is_some();
+    match coverage {
+        Coverage::NoCuda if is_late() => {
+            Some("libtorch_cuda.so was loaded after the first scope had opened")
+        }
+        Coverage::NoCuda | Coverage::Counted => None,
+        Coverage::Uncounted => {
+            Some("this torch's GPU allocator is not one whose memory can be counted, as on ROCm")
+        }
+    }
 }
 
 /// Whether anything has been allocated on a GPU since the gate was installed.

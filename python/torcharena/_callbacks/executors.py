@@ -9,7 +9,7 @@ from .._loader.extension import native
 
 
 def watch_executors() -> None:
-    submit = ThreadPoolExecutor.submit
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
 
     @functools.wraps(submit)
     def submit_watched(
@@ -26,4 +26,4 @@ def watch_executors() -> None:
 
         return submit(self, watched, *args, **kwargs)
 
-    ThreadPoolExecutor.submit = submit_watched  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_watched  # type: ignore[method-assign, assignment]
