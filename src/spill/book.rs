@@ -57,6 +57,10 @@ impl<T: Clone> Book<T> {
         self.bytes[shelf as usize]
     }
 
+    pub(super) fn has_any_in_memory(&self) -> bool {
+        self.bytes.iter().sum::<usize>() > self.bytes_on(Shelf::Out)
+    }
+
     /// The lowest rank on any of these shelves that is above `after`.
     pub(super) fn next_to_leave(
         &self,

@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 use super::book::{Book, Listing, Rank, Shelf};
 use super::disk::Disk;
 use super::fork::{Guard, lock};
+use super::inherited::{Entry, Inherited};
 use super::lesson::{Learner, Lesson};
 use super::replica::Urgency;
 use super::saved::{Block, Departure, State};
@@ -39,6 +40,11 @@ thread_local! {
 /// How many storages have moved out, in the whole process.
 static DEPARTURES: AtomicUsize = AtomicUsize::new(0);
 
+/// Reading ahead is not worth moving anything else out.
+pub(super) fn is_reading_ahead() -> bool {
+    RESTORING.get() == Some(Urgency::Ahead)
+}
+
 pub(super) struct Policy<S: Storage> {
     pub(super) device: Device,
     disk: Arc<Disk>,
@@ -54,6 +60,8 @@ struct Records<S: Storage> {
     by_id: FxHashMap<usize, Arc<Saved<S>>>,
     book: Book<Arc<Saved<S>>>,
     learner: Learner,
+    /// With the enclosing arena, once this one has closed. It is listed while it has anything to move.
+    entry: Option<Entry<Policy<S>>>,
     claims_made: u64,
     /// The most that `live` can be. An enclosing limit may make that less than the arena's own.
     ceiling: usize,
@@ -87,6 +95,7 @@ impl<S: Storage> Policy<S> {
             by_id: FxHashMap::default(),
             book: Book::default(),
             learner,
+            entry: None,
             claims_made: 0,
             ceiling: limit,
             saved_since_search: 0,
@@ -114,8 +123,9 @@ impl<S: Storage> Policy<S> {
         self.is_open.load(Relaxed)
     }
 
-    pub(super) fn has_claims(&self) -> bool {
-        !lock(&self.records).by_id.is_empty()
+    pub(super) fn leave_to(self: &Arc<Self>, heir: &Arc<Inherited<Self>>) {
+        let Records { entry, book, .. } = &mut *lock(&self.records);
+        entry.insert(heir.entry()).set(self, book.has_any_in_memory());
     }
 
     pub(super) fn close(&self) -> Option<Lesson> {
@@ -141,9 +151,6 @@ impl<S: Storage> Policy<S> {
 
     /// Says whether it freed anything. It fails only if that is nothing, and a write failed.
     pub(super) fn make_room(&self, over: &OverLimit) -> Result<bool, String> {
-        if RESTORING.get() == Some(Urgency::Ahead) || over.requested > over.limit {
-            return Ok(false);
-        }
         let room = over.limit.saturating_sub(over.live);
         lock(&self.records).ceiling = self.live.load(Relaxed) + room;
         let wanted = over.requested.saturating_sub(room).max(over.limit / BATCH).max(1);
@@ -322,9 +329,10 @@ impl<S: Storage> Drop for Locked<'_, S> {
     fn drop(&mut self) {
         let (old, new) = (mem::take(&mut self.listed), self.state.listing());
         if old != new {
-            let book = &mut lock(&self.saved.policy.records).book;
+            let Records { book, entry, .. } = &mut *lock(&self.saved.policy.records);
             old.inspect(|&old| book.remove(old));
             new.inspect(|&new| book.add(new, self.saved.clone()));
+            entry.as_ref().inspect(|it| it.set(&self.saved.policy, book.has_any_in_memory()));
         }
     }
 }

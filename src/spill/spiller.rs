@@ -1,14 +1,15 @@
 //! One arena's spilling, as its accounts see it.
 
-use std::mem;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use super::claim::Claim;
 use super::disk::Disk;
-use super::fork::{Busy, lock};
+use super::fork::Busy;
+use super::inherited::Inherited;
 use super::lesson::{Learner, Lessons};
-use super::policy::Policy;
+use super::onlookers::without_onlookers;
+use super::policy::{self, Policy};
 use super::storage::Storage;
 use crate::budget::{Bytes, Device, Limits, Observer, OverLimit};
 
@@ -21,7 +22,7 @@ pub(crate) struct Spiller<S: Storage> {
     disk: Arc<Disk>,
     /// That of an enclosing arena. It takes over what is still saved when this one closes.
     outer: Option<Arc<Self>>,
-    inherited: Mutex<Vec<Weak<Policy<S>>>>,
+    inherited: Arc<Inherited<Policy<S>>>,
     /// By device, for those that have a limit and have been asked for memory.
     policies: [OnceLock<Arc<Policy<S>>>; Device::COUNT],
 }
@@ -37,7 +38,7 @@ impl<S: Storage> Spiller<S> {
         Self {
             disk: Arc::new(Disk::new(folder, lessons.direct_passes)),
             policies: [const { OnceLock::new() }; Device::COUNT],
-            inherited: Mutex::default(),
+            inherited: Inherited::new(),
             outer,
             limits,
             lessons,
@@ -70,11 +71,8 @@ impl<S: Storage> Spiller<S> {
     /// Nothing more moves out, except for an enclosing arena. What is out comes back when it is needed.
     pub(crate) fn close(&self) -> Lessons {
         if let Some(outer) = &self.outer {
-            let mut handed_on = mem::take(&mut *lock(&self.inherited));
-            handed_on.extend(self.policies().filter(|it| it.has_claims()).map(Arc::downgrade));
-            let mut inherited = lock(&outer.inherited);
-            inherited.retain(|policy| policy.strong_count() > 0);
-            inherited.append(&mut handed_on);
+            self.inherited.move_to(&outer.inherited);
+            self.policies().for_each(|policy| policy.leave_to(&outer.inherited));
         }
         let lesson = |policy: &Arc<Policy<S>>| Some((policy.device, Arc::new(policy.close()?)));
         let by_device = self.policies().filter_map(lesson);
@@ -111,10 +109,15 @@ impl<S: Storage> Observer for Spiller<S> {
     }
 
     fn make_room(&self, over: &OverLimit) -> Result<bool, String> {
-        let inherited: Vec<_> = lock(&self.inherited).iter().filter_map(Weak::upgrade).collect();
-        let policies = inherited.iter().filter(|it| it.device == over.device);
-        let mut outcomes = policies.chain(self.policy(over.device)).map(|it| it.make_room(over));
-        outcomes.find(|it| *it != Ok(false)).unwrap_or(Ok(false)).map_err(|cause| {
+        if policy::is_reading_ahead() || over.requested > over.limit {
+            return Ok(false);
+        }
+        let search = || {
+            let inherited = self.inherited.items().filter(|it| it.device == over.device);
+            let policies = inherited.chain(self.policy(over.device).cloned());
+            policies.map(|it| it.make_room(over)).find(|it| *it != Ok(false)).unwrap_or(Ok(false))
+        };
+        without_onlookers(search).map_err(|cause| {
             format!(
                 "The arena is out of memory. It has {} in use on {}, needs {} more, and could not \
                  spill: {cause} No tensor was lost.",
@@ -132,7 +135,7 @@ impl<S: Storage> Observer for Spiller<S> {
         let moved = self.policy(over.device).map_or(0, |policy| policy.moved());
         Some(format!(
             "Spilling has moved out {}. The rest cannot move, because autograd has not saved it, \
-             or because a variable or a running operation holds it too.",
+             or because a variable, a running operation or a Python storage object holds it too.",
             Bytes(moved),
         ))
     }

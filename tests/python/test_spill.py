@@ -19,7 +19,7 @@ from spilling import DEPTH, LIMIT, chain, gradients, moved, open_files, train
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import MIB, isolated, mebibytes, python, same_bits, succeeds
-from torcharena import ArenaWarning, ReleasedError, arena, keep
+from torcharena import ArenaWarning, ReleasedError, arena, keep, snapshot
 
 
 def push_everything_out():
@@ -62,12 +62,14 @@ def test_a_step_that_fits_opens_no_file_even_after_a_larger_one_on_its_line(tmp_
 def test_a_loop_reuses_a_large_file_until_a_pass_fails_or_none_follows(tmp_path):
     x = torch.randn(2 * MIB, requires_grad=True)
 
-    def files_after(error=None):
-        with contextlib.suppress(ZeroDivisionError), arena(limit="40MiB", spill=tmp_path):
+    def step(fails):
+        with arena(limit="40MiB", spill=tmp_path):
             loss = functools.reduce(lambda y, _: y.tanh(), range(14), x).sum()
-            loss.register_hook(lambda _: error and 1 / 0)
-            loss.backward()
-        gc.collect()
+            1 / 0 if fails else loss.backward()
+
+    def files_after(error=False):
+        with contextlib.suppress(ZeroDivisionError):
+            step(error)
         return open_files(tmp_path)
 
     first, second, third = (files_after() for _ in range(3))
@@ -222,6 +224,89 @@ def test_a_python_function_gets_back_what_it_saved_with_its_class_and_attributes
         push_everything_out()
         loss.backward()
     assert seen == [True, 7, Marked] and weight.grad.eq(5).all() and moved(block) == MIB
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_python_function_gets_one_object_for_each_that_it_saved(moves):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, left, right):
+            ctx.save_for_backward(left, right)
+            return (left * right).sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert ctx.saved_tensors[0] is ctx.saved_tensors[1]
+            ctx.saved_tensors[0].data = ctx.saved_tensors[0].data * 2
+            return gradient * ctx.saved_tensors[1], None
+
+    x = leaf()
+    with arena(limit=LIMIT, spill=True) as block:
+        y = x * 1
+        loss = Square.apply(y, y)
+        del y
+        if moves:
+            push_everything_out()
+        loss.backward()
+    assert torch.equal(x.grad, x * 2) and bool(moved(block)) == moves
+
+
+def test_a_retained_graph_of_python_functions_moves_out_again():
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0].cos()
+
+    x = leaf()
+    with arena(limit=LIMIT, spill=True):
+        loss = functools.reduce(lambda y, _: Sine.apply(y), range(DEPTH), x).sum()
+        for _ in range(2):
+            (found,) = keep(torch.autograd.grad(loss, x, retain_graph=True))
+    plain = functools.reduce(lambda y, _: y.sin(), range(DEPTH), x).sum()
+    assert same_bits([found], torch.autograd.grad(plain, x))
+
+
+@isolated
+def test_snapshots_hold_nothing_back_whether_kept_or_taken_meanwhile():
+    (model, x), done = chain(), threading.Event()
+    expected = train(model, x)
+
+    def look():
+        for _ in range(3):
+            time.sleep(0.05)
+            snapshot()
+        done.set()
+
+    with arena(limit=LIMIT, spill=True):
+        y = model[:3](x)
+        kept = snapshot()
+        loss = model[3:](y).square().mean()
+        del y
+        push_everything_out()
+        loss.backward()
+    assert kept.groups and same_bits(gradients(model), expected)
+    threading.Thread(target=look).start()
+    while not done.is_set():
+        with arena(limit=LIMIT, spill=True):
+            assert same_bits(train(model, x), expected)
+
+
+def test_many_spilled_arenas_with_live_graphs_share_a_few_files(tmp_path):
+    x = torch.randn(256, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with arena(limit="16KiB", spill=tmp_path):
+        y = x
+        for _ in range(200):
+            with arena(limit="16KiB", spill=tmp_path):
+                y = y.tanh()
+        assert 0 < len(open_files(tmp_path)) < 40
+        y.sum().backward()
+    plain = functools.reduce(lambda y, _: y.tanh(), range(200), x).sum()
+    assert same_bits([x.grad], torch.autograd.grad(plain, x))
 
 
 def test_backward_works_on_another_thread_and_after_the_block(tmp_path):

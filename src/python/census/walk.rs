@@ -9,6 +9,7 @@ use crate::python::cpython::{address, can_refer, class_name, each_referent, is_a
 use crate::python::host::{self, host};
 use crate::python::reach::backward::grad_of;
 use crate::python::reach::{GraphNode, Graphs};
+use crate::spill::Onlooker;
 use crate::sys::object::to_python;
 
 #[derive(Clone)]
@@ -65,6 +66,8 @@ pub(super) struct Walk<'py> {
     /// `numpy.ndarray` and its `base` descriptor.
     array: Option<(Py<PyAny>, Bound<'py, PyAny>)>,
     graphs: Graphs<'py>,
+    /// Fields drop in order, so this outlasts every reference.
+    _onlooker: Onlooker,
 }
 
 impl<'py> Walk<'py> {
@@ -87,6 +90,7 @@ impl<'py> Walk<'py> {
             array: array
                 .and_then(|class| Some((class.clone().unbind(), class.getattr("base").ok()?))),
             graphs: Graphs::default(),
+            _onlooker: Onlooker::new(),
         })
     }
 

@@ -13,16 +13,15 @@ pub(super) fn choose() -> Result<PathBuf, String> {
 }
 
 fn first_on_disk(folders: &[PathBuf]) -> Result<PathBuf, String> {
-    let serves = |folder: &&PathBuf| {
-        tempfile::tempfile_in(folder).and_then(|it| file::is_in_ram(&it)).is_ok_and(|it| !it)
-    };
-    folders.iter().find(serves).cloned().ok_or_else(|| {
-        let names: Vec<_> = folders.iter().map(|folder| folder.display().to_string()).collect();
-        format!(
-            "none of {} is a writable folder on a disk. Name one with spill=folder.",
-            names.join(", ")
-        )
-    })
+    let mut reasons = Vec::new();
+    for folder in folders {
+        match tempfile::tempfile_in(folder).and_then(|it| file::is_in_ram(&it)) {
+            Ok(false) => return Ok(folder.clone()),
+            Ok(true) => reasons.push(format!("{} is in RAM", folder.display())),
+            Err(error) => reasons.push(format!("{}: {error}", folder.display())),
+        }
+    }
+    Err(format!("no folder takes its file ({}). Name one with spill=folder.", reasons.join("; ")))
 }
 
 #[cfg(test)]
@@ -33,6 +32,6 @@ mod tests {
     fn a_folder_in_ram_or_a_missing_one_is_passed_over() {
         let folders = ["/dev/shm", "/no/such/folder", "/var/tmp"].map(PathBuf::from);
         assert_eq!(first_on_disk(&folders), Ok("/var/tmp".into()));
-        assert!(first_on_disk(&folders[..2]).unwrap_err().contains("/dev/shm, /no/such/folder"));
+        assert!(first_on_disk(&folders[..2]).unwrap_err().contains("/dev/shm is in RAM; /no/such"));
     }
 }

@@ -7,6 +7,7 @@
 mod extents;
 mod folder;
 mod idle;
+mod open;
 mod store;
 mod transfer;
 
@@ -87,10 +88,7 @@ impl Disk {
             return Ok(store);
         }
         let folder = self.folder.get_or_init(folder::choose).clone()?;
-        let store = match idle::take(|store| store.can_serve(&folder, is_direct)) {
-            Some(store) => store,
-            None => Arc::new(Store::create(folder, is_direct)?),
-        };
+        let store = open::store_in(folder, is_direct)?;
         slot.store = Arc::downgrade(&store);
         slot.held = self.is_open.load(Relaxed).then(|| store.clone());
         Ok(store)

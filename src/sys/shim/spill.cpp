@@ -11,6 +11,7 @@
 #include "spill.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -39,9 +40,11 @@ struct SpillCallbacks {
   const char* (*with_bytes)(void* claim, Access access, void (*work)(void*), void* state);
   void (*note_use)(void* claim);
   void (*drop)(void* claim);
+  // Python's stable ABI cannot tell.
+  bool (*holds_gil)();
 };
 
-static_assert(sizeof(SpillCallbacks) == 48);
+static_assert(sizeof(SpillCallbacks) == 56);
 
 // Mirrors `Redirection` in spill/saved.rs.
 struct Redirection {
@@ -132,6 +135,18 @@ at::Tensor copy_with_history(const at::Tensor& tensor) {
   return copy;
 }
 
+// These stand in for pybind11, which is not confined to Python's stable ABI.
+void checked(bool has_succeeded) {
+  if (has_succeeded) return;
+  PyErr_Clear();
+  TORCH_CHECK(false, "spill=True could not get the Python object of a saved tensor");
+}
+
+c10::SafePyObject owned(PyObject* object) {
+  checked(object);
+  return c10::SafePyObject(object, getPyInterpreter());
+}
+
 // After `saved.data = other`, backward computes with `other`. So such a tensor is kept, as autograd
 // would have kept it, until it has no weak references. The GIL is not involved.
 struct Reassigned {
@@ -159,6 +174,44 @@ struct Reassigned {
   static inline std::atomic<bool> any;
   static inline auto& tensors =
       *new std::vector<c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>;
+};
+
+// The tensor that autograd was given. A Python function must get one object for it, however often it
+// saves or unpacks it, so such a function's saved variables share this and change it under the GIL.
+struct Original {
+  static std::shared_ptr<Original> of(const at::Tensor& tensor) {
+    return std::make_shared<Original>(Original{WeakTensor(tensor.getIntrusivePtr()), {}});
+  }
+
+  static std::shared_ptr<Original> shared_within_node(const at::Tensor& tensor) {
+    thread_local std::unordered_map<c10::TensorImpl*, std::weak_ptr<Original>> saved;
+    thread_local uint64_t node;
+    if (const uint64_t now = at::sequence_number::peek(); std::exchange(node, now) != now) saved.clear();
+    std::weak_ptr<Original>& known = saved[tensor.unsafeGetTensorImpl()];
+    auto original = known.lock();
+    if (!original) known = original = of(tensor);
+    return original;
+  }
+
+  // Has `successor` stand for a tensor that has gone, and keeps it until another node needs one kept.
+  static void revive(const std::shared_ptr<Original>& original, const at::Tensor& successor) {
+    thread_local std::vector<std::weak_ptr<Original>> kept;
+    thread_local const void* keeper;
+    original->tensor = WeakTensor(successor.getIntrusivePtr());
+    const void* node = torch::autograd::get_current_node().get();
+    if (!node) return;
+    if (std::exchange(keeper, node) != node) {
+      for (const auto& weak : std::exchange(kept, {})) {
+        if (const auto earlier = weak.lock()) std::exchange(earlier->revived, {});
+      }
+    }
+    std::exchange(original->revived, successor);
+    kept.push_back(original);
+  }
+
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  WeakTensor tensor;
+  at::Tensor revived;
 };
 
 std::string operator_name(const auto& node) {
@@ -194,7 +247,10 @@ class Held final : public torch::autograd::SavedVariableHooks {
 
   // What autograd would return: the very tensor that it was given. Undefined if that has gone.
   at::Tensor original() const {
-    auto impl = original_ ? original_->lock() : decltype(original_->lock())();
+    if (!original_) return {};
+    std::optional<pybind11::gil_scoped_acquire> gil;
+    if (attributes_) gil.emplace();
+    auto impl = original_->tensor.lock();
     at::Tensor tensor = impl ? at::Tensor(std::move(impl)) : at::Tensor();
     if (!tensor.defined() || tensor.grad_fn().get() != node_) return {};
     check_version();
@@ -224,13 +280,14 @@ class Held final : public torch::autograd::SavedVariableHooks {
     return std::move(state.to);
   }
 
-  void restore_attributes(const at::Tensor& tensor) const {
+  void restore_object(const at::Tensor& tensor) const {
     if (!attributes_) return;
     const pybind11::gil_scoped_acquire gil;
+    if (original_->tensor.expired()) Original::revive(original_, tensor);
     PyObject* attributes = attributes_->ptr(getPyInterpreter());
     if (PyDict_Size(attributes) == 0) return;
-    THPObjectPtr object(THPVariable_Wrap(tensor));
-    if (!object || PyObject_GenericSetDict(object.get(), attributes, nullptr) < 0) throw python_error();
+    const c10::SafePyObject object = owned(THPVariable_Wrap(tensor));
+    checked(PyObject_GenericSetDict(object.ptr(getPyInterpreter()), attributes, nullptr) == 0);
   }
 
   void call_pack_hook(const at::Tensor&) override {}
@@ -246,11 +303,9 @@ class Held final : public torch::autograd::SavedVariableHooks {
     at::Tensor tensor = is_peeking ? copy(Access::peek) : original();
     if (!is_peeking && !tensor.defined()) tensor = const_cast<Held*>(this)->call_unpack_hook();
     const pybind11::gil_scoped_acquire gil;
-    const auto owned = [](pybind11::object object) {
-      return c10::SafePyObject(object.release().ptr(), getPyInterpreter());
-    };
-    return std::pair(owned(pybind11::module_::import("torch").attr("detach")),
-                     owned(pybind11::cast(tensor)));
+    const c10::SafePyObject torch = owned(PyImport_ImportModule("torch"));
+    return std::pair(owned(PyObject_GetAttrString(torch.ptr(getPyInterpreter()), "detach")),
+                     owned(THPVariable_Wrap(tensor)));
   }
 
   static inline std::atomic<size_t> with_originals;
@@ -266,15 +321,14 @@ class Held final : public torch::autograd::SavedVariableHooks {
   // Only such a function saves with the GIL held.
   bool remember_original(const at::Tensor& tensor) {
     PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
-    if (object && PyGILState_Check()) {
+    if (object && spilling.holds_gil()) {
       const pybind11::gil_scoped_acquire gil;
       if (Py_TYPE(object) != reinterpret_cast<PyTypeObject*>(THPVariableClass)) return false;
-      const pybind11::handle handle(object);
-      if (!handle.attr("__weakref__").is_none()) return false;
-      pybind11::object attributes = handle.attr("__dict__");
-      attributes_.emplace(attributes.release().ptr(), getPyInterpreter());
+      const c10::SafePyObject weak = owned(PyObject_GetAttrString(object, "__weakref__"));
+      if (weak.ptr(getPyInterpreter()) != Py_None) return false;
+      attributes_.emplace(owned(PyObject_GetAttrString(object, "__dict__")));
     }
-    original_.emplace(tensor.getIntrusivePtr());
+    original_ = attributes_ ? Original::shared_within_node(tensor) : Original::of(tensor);
     ++with_originals;
     return true;
   }
@@ -298,7 +352,7 @@ class Held final : public torch::autograd::SavedVariableHooks {
   // Its `grad_fn`, which owns the saved variable or is owned by it. Null for a view that was changed
   // in place, whose `grad_fn` is neither.
   const torch::autograd::Node* node_;
-  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> original_;
+  std::shared_ptr<Original> original_;
   std::optional<c10::SafePyObject> attributes_;
   void* claim_ = nullptr;
 };
@@ -338,7 +392,7 @@ at::Tensor unpack_saved(const SavedVariable* saved, NodePointer saved_for) {
   if (at::Tensor original = held->original(); original.defined()) return original;
   const c10::impl::ExcludeDispatchKeyGuard natively(c10::DispatchKey::Python);
   at::Tensor tensor = saved->unpack(std::move(saved_for));
-  held->restore_attributes(tensor);
+  held->restore_object(tensor);
   return tensor;
 }
 

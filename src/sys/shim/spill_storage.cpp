@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "shim.h"
+#include "weak_storage.h"
 
 namespace torcharena {
 
@@ -120,8 +121,11 @@ TA_API void ta_movable_source(const Movable* movable, Source* source) noexcept {
 
 TA_API bool ta_movable_has_only(const Movable* movable, size_t users) noexcept {
   auto storage = c10::intrusive_ptr<c10::StorageImpl>::reclaim(movable->storage);
+  const std::lock_guard lock(OwnWeakReferences::mutex);
+  const auto own = OwnWeakReferences::counts.find(movable->storage);
+  const size_t harmless = 1 + (own == OwnWeakReferences::counts.end() ? 0 : own->second);
   // A weak reference can become a strong one between two readings, and the other way round.
-  const auto has_no_weak_users = [&] { return storage.weak_use_count() == 1; };
+  const auto has_no_weak_users = [&] { return storage.weak_use_count() == harmless; };
   const bool has_only = has_no_weak_users() && storage.use_count() == users && has_no_weak_users();
   storage.release();
   std::atomic_thread_fence(std::memory_order_acquire);

@@ -42,9 +42,10 @@ struct Callbacks {
     with_bytes: unsafe extern "C" fn(&Claim, Access, Work, *mut c_void) -> *const c_char,
     note_use: extern "C" fn(&Claim),
     drop: extern "C" fn(Box<Claim>),
+    holds_gil: extern "C" fn() -> bool,
 }
 
-assert_layout!(Callbacks, 48, open_arenas: 0, drop: 40);
+assert_layout!(Callbacks, 56, open_arenas: 0, holds_gil: 48);
 
 /// Mirrors `Redirection` in spill.cpp.
 #[derive(Clone, Copy)]
@@ -99,6 +100,7 @@ pub(crate) fn install() -> Result<(), String> {
         with_bytes,
         note_use,
         drop: drop_claim,
+        holds_gil,
     };
     openmp::find();
     let mut redirections = [Redirection { symbol_prefix: ptr::null(), function: 0 }; 4];
@@ -150,6 +152,11 @@ fn with_spiller<R>(
 
 fn caught<R>(work: impl FnOnce() -> R) -> Option<R> {
     catch_unwind(AssertUnwindSafe(work)).ok()
+}
+
+extern "C" fn holds_gil() -> bool {
+    // SAFETY: any thread may ask.
+    unsafe { pyo3::ffi::PyGILState_Check() != 0 }
 }
 
 extern "C" fn wants(tensor: Native<'_>) -> bool {
