@@ -68,7 +68,7 @@ pub(crate) fn why_uncounted() -> Option<&'static str> {
     }
 }
 
-/// Whether anything has been allocated on a GPU since the gate was installed.
+/// Whether a GPU may have tensors. It is false until the gate is installed.
 #[inline]
 pub(crate) fn has_started() -> bool {
     // SAFETY: it has no preconditions.

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from gpu import needs_two_gpus, on_gpu
-from support import MIB
+from support import MIB, program, succeeds
 from torcharena import Budget, LeakError, arena, is_released, leak_check, unscoped
 
 
@@ -81,3 +81,18 @@ def test_a_hook_may_open_blocks_of_its_own():
     with Budget(None) as around, arena() as block:
         loss.backward()
     assert block.stats_on("cuda").live_bytes == around.stats_on("cuda").live_bytes == 14 * MIB
+
+
+FIRST_USE = """
+    import pytest, torch
+    from torcharena import arena
+
+    result = torch.ones(1 << 20, device="cuda", requires_grad=True) * 2
+    gradient = torch.ones_like(result)
+    with pytest.raises(torch.OutOfMemoryError), arena(limit={"cuda": "1MiB"}):
+        result.backward(gradient)
+"""
+
+
+def test_it_is_limited_even_as_the_first_thing_in_the_first_arena():
+    succeeds(program(FIRST_USE))

@@ -57,6 +57,18 @@ def test_that_holds_for_an_inner_capture_and_for_a_later_alias(graph):
     assert not is_released(alias)
 
 
+def test_that_holds_for_what_only_a_locals_autograd_graph_has_saved(graph):
+    def capture():
+        mask = vector()
+        with torch.cuda.graph(graph):
+            mask.add_(1)
+        return vector(requires_grad=True) * mask, mask.data_ptr()
+
+    with arena():
+        loss, address = capture()
+    assert not is_given_out(address)
+
+
 def test_release_works_again_once_the_graph_is_gone():
     with arena():
         static, graph = vector(), torch.cuda.CUDAGraph()

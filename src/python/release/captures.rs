@@ -4,6 +4,7 @@
 //! kernel can be handed any address, so all that was born before the capture ended may be.
 
 use std::collections::BTreeMap;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pyo3::prelude::*;
@@ -11,19 +12,21 @@ use pyo3::prelude::*;
 use crate::python::cpython::{self, AnyThreadWithGil, Gil, address};
 use crate::python::host::{self, callbacks};
 use crate::python::reach::backward::grad_of;
-use crate::python::tracking::BIRTHS;
+use crate::python::tracking::{Arena, BIRTHS, current};
 use crate::sys::operands::{self, Operands};
 
 struct Graph {
     operands: Operands,
     /// The serial of the last birth before the capture ended.
     last_birth: u64,
+    /// Those that were open then. What their members' autograd graphs saved may be older.
+    arenas: Vec<Weak<Arena>>,
 }
 
 /// By the order of their captures.
 struct Graphs(BTreeMap<u64, Graph>);
 
-// SAFETY: the shim locks what other threads record in.
+// SAFETY: the shim locks what other threads record in, and arenas are touched only under the GIL.
 unsafe impl AnyThreadWithGil for Graphs {}
 
 static GRAPHS: Gil<Graphs> = Gil::new(Graphs(BTreeMap::new()));
@@ -37,7 +40,10 @@ impl Capture {
     pub(crate) fn begin(py: Python<'_>) -> Self {
         let graphs = &mut GRAPHS.write(py).0;
         let number = graphs.last_key_value().map_or(0, |(last, _)| last + 1);
-        graphs.insert(number, Graph { operands: Operands::record(), last_birth: u64::MAX });
+        graphs.insert(
+            number,
+            Graph { operands: Operands::record(), last_birth: u64::MAX, arenas: Vec::new() },
+        );
         OPEN.fetch_add(1, Relaxed);
         Self(number)
     }
@@ -48,6 +54,9 @@ impl Capture {
         if let Some(graph) = graphs.get_mut(&self.0).filter(|it| it.operands.is_recording()) {
             graph.operands.stop();
             graph.last_birth = BIRTHS.read(py).serial;
+            let current = current::arena(py);
+            let open = current.iter().flat_map(Arena::lineage);
+            graph.arenas = open.map(|arena| Rc::downgrade(&arena)).collect();
             OPEN.fetch_sub(1, Relaxed);
         }
     }
@@ -84,10 +93,15 @@ pub(crate) fn may_be_in_a_graph(member: &Bound<'_, PyAny>) -> bool {
     let facts = tensor.facts();
     // Pinned memory is not the pool's, and a graph cannot copy from any other host memory.
     let is_reachable = !facts.is_on_cpu || facts.with_charge(|_| ()).is_none();
-    let birth = BIRTHS.read(py).get(address(member)).map_or(0, |record| record.serial);
-    graphs
-        .values()
-        .any(|it| (is_reachable && birth <= it.last_birth) || it.operands.contains(tensor))
+    let births = BIRTHS.read(py);
+    let record = births.get(address(member));
+    let birth = record.map_or(0, |record| record.serial);
+    let owns_it = |arena: Rc<Arena>| record.is_some_and(|record| record.belongs_to(&arena));
+    graphs.values().any(|it| {
+        (is_reachable && birth <= it.last_birth)
+            || it.operands.contains(tensor)
+            || (facts.node().is_some() && it.arenas.iter().filter_map(Weak::upgrade).any(owns_it))
+    })
 }
 
 /// The user has asked for these tensors to go. What a graph is known to use stays until it does.

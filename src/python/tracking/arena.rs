@@ -123,7 +123,7 @@ impl Arena {
     }
 
     /// This arena, then its ancestors.
-    pub(super) fn lineage(self: &Rc<Self>) -> impl Iterator<Item = Rc<Self>> {
+    pub(crate) fn lineage(self: &Rc<Self>) -> impl Iterator<Item = Rc<Self>> {
         let mut next = Some(self.clone());
         iter::from_fn(move || next.take().inspect(|arena| next = arena.parent.borrow().clone()))
     }

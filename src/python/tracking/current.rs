@@ -133,7 +133,7 @@ unsafe fn payer_from_all_sources<'a>(
 }
 
 #[inline]
-pub(super) fn arena(py: Python<'_>) -> Option<Rc<Arena>> {
+pub(crate) fn arena(py: Python<'_>) -> Option<Rc<Arena>> {
     match own_arena(Some(py)) {
         Some(own) => unless_unscoped(own).cloned(),
         None if OPEN.load(Relaxed) == 0 => None,

@@ -5,6 +5,7 @@
 // its deleter, which `record_stream` and cudagraph trees go by, and torch's trace tracker would slow
 // every later allocation down. All is found by name, so it needs no CUDA header or library.
 #include <c10/core/Allocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <dlfcn.h>
 #include <link.h>
@@ -197,6 +198,8 @@ void install() {
   if (!global || !slot || !overwrite(slot, hear_report)) return;
   report_slot = slot;
   current_allocator = static_cast<std::atomic<c10::Allocator*>*>(global);
+  auto* allocator = dynamic_cast<c10::DeviceAllocator*>(current_allocator->load());
+  has_started = !allocator || allocator->initialized();
   if (current_vtable() != pluggable.data()) Default::install(current_vtable(), places);
   // `change_current_allocator` may put one in charge later.
   Pluggable::install(pluggable.data(), places);
