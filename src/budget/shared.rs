@@ -46,14 +46,32 @@ pub(crate) struct Entry {
     /// `None` hides the entries around it.
     budget: Option<Arc<SharedBudget>>,
     outer: Option<Arc<Entry>>,
-    is_open: AtomicBool,
+    /// Its copies share this.
+    is_open: Arc<AtomicBool>,
 }
 
 impl Entry {
     pub(crate) fn open(budget: Option<Arc<SharedBudget>>, around: Option<&Arc<Self>>) -> Arc<Self> {
         // Closed ones are left out, or a task that starts its successor would grow an endless chain.
-        let outer = around.and_then(Self::innermost_open).cloned();
-        Arc::new(Self { budget, outer, is_open: AtomicBool::new(true) })
+        let outer = around.and_then(Self::without_closed);
+        Arc::new(Self { budget, outer, is_open: Arc::new(AtomicBool::new(true)) })
+    }
+
+    /// The same for an entry and its copies, and different from that of any other that is alive.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.is_open) as usize
+    }
+
+    fn without_closed(self: &Arc<Self>) -> Option<Arc<Self>> {
+        let first = self.innermost_open()?;
+        if iter::successors(Some(first), |it| it.outer.as_ref()).all(|it| it.is_open.load(Relaxed))
+        {
+            return Some(first.clone());
+        }
+        let open: Vec<_> = first.open_entries().collect();
+        open.into_iter().rfold(None, |outer, it| {
+            Some(Arc::new(Self { budget: it.budget.clone(), outer, is_open: it.is_open.clone() }))
+        })
     }
 
     /// An entry that stands for all of these budgets, inside `around`.

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import os
 import random
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -252,3 +253,60 @@ def test_an_arena_does_not_warn_of_work_that_is_not_its_own():
             with unscoped():
                 on_a_thread(work)
     assert block.stats.peak_bytes == 0
+
+
+def test_bind_covers_work_that_a_decorator_or_a_callable_object_hides():
+    async def in_coroutine():
+        work()
+
+    def in_generator():
+        yield work()
+
+    async def in_async_generator():
+        yield work()
+
+    async def first(items):
+        await anext(items)
+
+    runs = {in_coroutine: asyncio.run, in_generator: next}
+    runs[in_async_generator] = lambda items: asyncio.run(first(items))
+    for function, run in runs.items():
+        with pytest.raises(torch.OutOfMemoryError):
+            run(Budget(MIB).bind(lambda: function())())
+
+
+def test_bound_generators_keep_their_protocol_and_leave_their_consumer_alone():
+    def echo():
+        try:
+            yield (yield "ready")
+        except ValueError:
+            yield "handled"
+        return "done"
+
+    async def echo_async():
+        try:
+            yield (yield "ready")
+        except ValueError:
+            yield "handled"
+
+    async def converse(items):
+        said = [await anext(items), await items.asend(5), await items.athrow(ValueError())]
+        await items.aclose()
+        return said
+
+    items = Budget(MIB).bind(echo)()
+    assert [next(items), work(), items.send(5)] == ["ready", None, 5]
+    assert items.throw(ValueError()) == "handled"
+    with pytest.raises(StopIteration, match="done"):
+        next(items)
+    assert asyncio.run(converse(Budget(MIB).bind(echo_async)())) == ["ready", 5, "handled"]
+
+
+def test_reading_a_size_runs_no_python_code_that_could_swallow_an_interrupt():
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        Budget("1MiB"), Budget(5)
+    finally:
+        sys.setprofile(None)
+    assert "__instancecheck__" not in calls

@@ -19,6 +19,8 @@ from torch import nn
 from support import MIB, isolated, mebibytes, on_a_thread
 from torcharena import ReleasedError, Resource, arena, is_released, own, release, stats
 
+BYPASSED = "ignore:.*on another task or thread:torcharena.ArenaWarning"
+
 
 def in_threads(*functions):
     threads = [threading.Thread(target=function) for function in functions]
@@ -28,12 +30,14 @@ def in_threads(*functions):
         thread.join()
 
 
+@pytest.mark.filterwarnings(BYPASSED)
 def test_an_arena_ignores_what_another_thread_makes():
     with arena(limit=100, release="all") as block:
         theirs = on_a_thread(lambda: mebibytes(1))
     assert not is_released(theirs) and block.stats == (0, 0, 0, 0, 0, 0)
 
 
+@pytest.mark.filterwarnings(BYPASSED)
 def test_an_arena_ignores_what_a_task_started_inside_it_makes():
     async def child():
         return mebibytes(1)

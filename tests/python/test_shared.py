@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import gc
 import os
 import threading
@@ -205,3 +206,17 @@ def test_a_handle_that_lasts_until_exit_goes_quietly():
         sys.modules.pop("warnings")  # so that warning of it needs an import
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    "link",
+    [lambda old: old.forward, functools.partial, lambda old: lambda x: old(x)],
+    ids=["method", "partial", "closure"],
+)
+def test_what_the_new_value_calls_of_the_old_one_stays_open(link):
+    old, new, x = nn.Linear(2, 2), nn.Module(), torch.ones(2)
+    expected, new.forward = old(x).detach(), link(old)
+    with share(old) as served:
+        served.replace(new)
+        with served.borrow() as model:
+            assert torch.equal(model(x), expected)

@@ -1,13 +1,11 @@
 """`Budget`: a limit that follows a request across tasks and threads."""
 
 import functools
-import inspect
-from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import aclosing
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 from .._loader.extension import native
-from . import devices
+from . import binding, devices
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -47,28 +45,4 @@ class Budget(native.Budget):
         if not callable(fn):
             raise TypeError(f"fn must be callable, not {type(fn).__name__}")
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return fn(*args, **kwargs)
-
-        async def call_async(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await fn(*args, **kwargs)
-
-        def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            with self:
-                return (yield from fn(*args, **kwargs))
-
-        async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-            with self:
-                async with aclosing(fn(*args, **kwargs)) as items:
-                    async for item in items:
-                        yield item
-
-        kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
-            (inspect.iscoroutinefunction, call_async),
-            (inspect.isgeneratorfunction, generate),
-            (inspect.isasyncgenfunction, generate_async),
-        ]
-        wrapper = next((wrapper for is_kind, wrapper in kinds if is_kind(fn)), call)
-        return cast(_Function, functools.wraps(fn)(wrapper))
+        return cast(_Function, functools.wraps(fn)(binding.bind(self, fn)))

@@ -6,13 +6,15 @@ use pyo3::types::{PyBool, PyFloat, PyMapping, PyString};
 
 use super::arguments::wrong_type;
 use crate::budget::{Device, Limits, parse_size};
+use crate::python::cpython::is_sequence_or_mapping;
 use crate::python::tracking::Limit;
 
 /// Below this, a fraction of a byte was more likely meant as a share of memory, or as gigabytes.
 const SMALLEST_ROUNDED: f64 = 1024.0;
 
 pub(super) fn limit(value: &Bound<'_, PyAny>) -> PyResult<Limit> {
-    let Ok(mapping) = value.cast::<PyMapping>() else {
+    // Casting anything else would run Python code, and swallow a Ctrl-C that lands in it.
+    let Some(Ok(mapping)) = is_sequence_or_mapping(value).then(|| value.cast::<PyMapping>()) else {
         return Ok(Limit { by_device: Some(size("limit", value)?).into(), names_no_device: true });
     };
     let (mut by_device, mut seen) = (Limits::default(), Vec::new());

@@ -1,5 +1,6 @@
 //! The life of a `Budget` object, which any number of threads and tasks may be in at once.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -24,14 +25,17 @@ pub(crate) struct BudgetBlocks {
 struct State {
     /// Where the budget was made.
     line: Line,
-    /// By the call that entered them, oldest first.
-    open: FxHashMap<Option<CallId>, Vec<Open>>,
+    /// By their covers' ids.
+    open: FxHashMap<usize, Open>,
+    /// Those ids, by the call that entered them and then by number.
+    by_call: FxHashMap<Option<CallId>, BTreeMap<u64, usize>>,
     entered: u64,
 }
 
 struct Open {
     cover: Cover,
     line: Line,
+    call: Option<CallId>,
     number: u64,
 }
 
@@ -49,7 +53,12 @@ impl BudgetBlocks {
         Self {
             budget,
             limit,
-            state: Gil::new(State { line, open: FxHashMap::default(), entered: 0 }),
+            state: Gil::new(State {
+                line,
+                open: FxHashMap::default(),
+                by_call: FxHashMap::default(),
+                entered: 0,
+            }),
         }
     }
 
@@ -63,7 +72,9 @@ impl BudgetBlocks {
         let cover = Cover::begin(py, Some(self.budget.clone()), generator)?;
         let state = &mut *self.state.write(py);
         state.entered += 1;
-        state.open.entry(caller(py)).or_default().push(Open { cover, line, number: state.entered });
+        let (call, number) = (caller(py), state.entered);
+        state.by_call.entry(call).or_default().insert(number, cover.id());
+        state.open.insert(cover.id(), Open { cover, line, call, number });
         Ok(())
     }
 
@@ -102,21 +113,15 @@ impl BudgetBlocks {
 impl State {
     /// A `with` ends in the call that began it. One that a wrapper entered is known by its context.
     fn take_ending(&mut self, py: Python<'_>) -> Option<Open> {
-        let by_context = || {
-            let all = self
-                .open
-                .iter()
-                .flat_map(|(call, open)| open.iter().enumerate().map(move |it| (*call, it)));
-            let newest =
-                all.max_by_key(|(_, (_, it))| (it.cover.is_in_this_context(py), it.number));
-            newest.map(|(call, (index, _))| (call, index))
-        };
-        let own = self.open.get(&caller(py)).map(|open| (caller(py), open.len() - 1));
-        let (call, index) = own.or_else(by_context)?;
-        let open = self.open.get_mut(&call)?;
-        let ending = open.remove(index);
-        if open.is_empty() {
-            self.open.remove(&call);
+        let own = self.by_call.get(&caller(py)).and_then(|ids| ids.values().next_back().copied());
+        let by_context = || Cover::innermost(py, |id| self.open.contains_key(id));
+        let newest = || self.open.values().max_by_key(|it| it.number).map(|it| it.cover.id());
+        let id = own.or_else(by_context).or_else(newest)?;
+        let ending = self.open.remove(&id)?;
+        let ids = self.by_call.get_mut(&ending.call)?;
+        ids.remove(&ending.number);
+        if ids.is_empty() {
+            self.by_call.remove(&ending.call);
         }
         Some(ending)
     }

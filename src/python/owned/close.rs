@@ -26,7 +26,11 @@ pub(super) fn close_value(object: &Bound<'_, PyAny>) -> PyResult<()> {
     let grad = host::facts(object).and_then(|facts| grad_of(object, &facts));
     found.tensors.extend(grad.and_then(|grad| host::existing_object(py, grad)));
 
-    let others = if may_share { OwnedByHandles::find(py) } else { OwnedByHandles::default() };
+    let others = if may_share {
+        OwnedByHandles::find(py).and_callees(py)
+    } else {
+        OwnedByHandles::default()
+    };
     let is_ours = |part: &Bound<'_, PyAny>| !others.includes(py, address(part));
     found.modules.retain(is_ours);
     let had_native_state = take_native_state(py, &mut found)?;

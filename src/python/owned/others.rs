@@ -20,6 +20,15 @@ impl OwnedByHandles {
         Self(found.tensors.iter().chain(&found.modules).map(address).collect())
     }
 
+    /// Adds what shared values call without owning it, as a wrapper of the model before them does.
+    pub(super) fn and_callees(mut self, py: Python<'_>) -> Self {
+        let mut shared = registry::owned_containers(py);
+        shared.retain(|it| registry::ownership_of(py, address(it)).is_some_and(|it| it.is_shared));
+        let found = search_all(py, shared, Reach::Callees);
+        self.0.extend(found.tensors.iter().chain(&found.modules).map(address));
+        self
+    }
+
     pub(crate) fn includes(&self, py: Python<'_>, address: usize) -> bool {
         self.0.contains(&address) || registry::ownership_of(py, address).is_some()
     }

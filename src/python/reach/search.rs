@@ -2,12 +2,13 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyType};
+use pyo3::types::{PyDict, PyFunction, PyType};
 use rustc_hash::FxHashSet;
 
 use super::backward::grad_of;
 use crate::python::cpython::{
-    self, CollectorPaused, address, can_refer, each_referent, instance_dict, is_a,
+    self, CollectorPaused, address, can_refer, class_name, each_referent, instance_dict, is_a,
+    namespaces_of,
 };
 use crate::python::host::{self, host, is_container};
 
@@ -15,9 +16,13 @@ use crate::python::host::{self, host, is_container};
 pub(crate) enum Reach {
     /// For sparing: also the bases of views, the attributes of tensors, and all gradients.
     Generous,
+    /// As `Generous`, and also what bound methods, partials and closures would call.
+    Callees,
     /// For releasing: not an optimizer's parameters, nor a module that another only refers to.
     Strict,
 }
+
+const CALLERS: [&str; 3] = ["function", "method", "functools.partial"];
 
 #[derive(Default)]
 pub(crate) struct Found<'py> {
@@ -83,6 +88,11 @@ pub(crate) fn search_all<'py>(
             || host.stateful.iter().any(|it| !is_strict && is_a(&object, it))
         {
             enter(&object, in_module);
+        } else if reach == Reach::Callees && CALLERS.contains(&&*class_name(&object)) {
+            // A function's globals lead everywhere.
+            let globals = object.cast::<PyFunction>().ok().map(namespaces_of).unwrap_or_default();
+            seen.extend(globals.map(|namespace| (namespace, false)));
+            enter(&object, false);
         }
     }
     found

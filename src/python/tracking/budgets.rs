@@ -70,9 +70,17 @@ impl Cover {
         Ok(cover)
     }
 
+    pub(crate) fn id(&self) -> usize {
+        self.entry.id()
+    }
+
+    /// The id of the innermost cover of this context that is `wanted`.
+    pub(crate) fn innermost(py: Python<'_>, wanted: impl Fn(&usize) -> bool) -> Option<usize> {
+        in_this_context(py)?.open_entries().map(|it| it.id()).find(wanted)
+    }
+
     pub(crate) fn is_in_this_context(&self, py: Python<'_>) -> bool {
-        in_this_context(py)
-            .is_some_and(|it| it.open_entries().any(|it| Arc::ptr_eq(it, &self.entry)))
+        in_this_context(py).is_some_and(|it| it.open_entries().any(|it| it.id() == self.id()))
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
@@ -84,7 +92,7 @@ impl Cover {
     }
 
     pub(crate) fn end(mut self, py: Python<'_>) -> PyResult<()> {
-        let is_innermost = in_this_context(py).is_some_and(|it| Arc::ptr_eq(&it, &self.entry));
+        let is_innermost = in_this_context(py).is_some_and(|it| it.id() == self.id());
         let previous = self.previous.take();
         drop(self);
         if is_innermost {
@@ -140,7 +148,7 @@ pub(super) unsafe fn current<'a>(
     let by_generator = by_generator();
     let entries = thread.frames().filter_map(|frame| by_generator.get(&frame.call())).flatten();
     let is_inherited = |entry: &&Arc<Entry>| {
-        inherited.is_some_and(|it| it.open_entries().any(|it| Arc::ptr_eq(it, entry)))
+        inherited.is_some_and(|it| it.open_entries().any(|it| it.id() == entry.id()))
     };
     let missing = entries.filter(|it| !is_inherited(it)).filter_map(|it| it.budgets().next());
     *joined = Entry::joining(missing, inherited);
