@@ -68,7 +68,7 @@ pub(crate) fn why_uncounted() -> Option<&'static str> {
     }
 }
 
-/// Whether a GPU may have tensors. It is false until the gate is installed.
+/// Whether a GPU may have tensors. Until the gate is installed, it may.
 #[inline]
 pub(crate) fn has_started() -> bool {
     // SAFETY: it has no preconditions.

@@ -49,7 +49,8 @@ Gate rust;
 bool has_cuda;
 std::atomic<c10::Allocator*>* current_allocator;
 void** report_slot;
-std::atomic<bool> has_started;
+// Without the gate there is no telling.
+std::atomic<bool> has_started = true;
 // The block that the caching allocator last handed to this thread.
 thread_local void* reported_block;
 
@@ -184,6 +185,7 @@ void install() {
   void *core = loaded("libc10_cuda.so"), *operators = loaded("libtorch_cuda.so");
   // ROCm calls its devices "cuda" too.
   has_cuda = core || loaded("libc10_hip.so");
+  has_started = has_cuda;
   if (!core || !operators) return;
   void* global = dlsym(core, "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
   void** slot =
