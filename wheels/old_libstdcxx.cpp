@@ -16,3 +16,13 @@ extern "C" void old_destructor(void* pointer) noexcept
 extern "C" void release(void* pointer) noexcept
     asm("_ZNSt15__exception_ptr13exception_ptr10_M_releaseEv");
 void release(void* pointer) noexcept { old_destructor(pointer); }
+
+// And that of `_M_addref` in the copy constructor.
+extern "C" void old_copy(void* to, const void* from) noexcept
+    asm("_ZNSt15__exception_ptr13exception_ptrC1ERKS0_");
+extern "C" void add_reference(void* pointer) noexcept
+    asm("_ZNSt15__exception_ptr13exception_ptr9_M_addrefEv");
+void add_reference(void* pointer) noexcept {
+  void* never_destroyed;
+  old_copy(&never_destroyed, pointer);
+}
