@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 import contextlib
 import functools
 import inspect
+import time
 import unittest
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,8 +16,8 @@ import pytest
 import torch
 
 from torcharena import Budget, LeakError, Report, arena, keep, leak_check
+from torcharena._callbacks.leaks import survivors
 from torcharena._integrations.only_held import held_only_by
-from torcharena._report.model import Group
 
 
 class Checks:
@@ -45,30 +47,31 @@ class Checks:
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with self._around():
-                return await test(*args, **kwargs)
+            with self._around() as everywhere:
+                result = await test(*args, **kwargs)
+                if everywhere is not None and _bytes(everywhere):
+                    await _let_go_of_last_await()
+                return result
 
         return functools.wraps(test)(call_async if inspect.iscoroutinefunction(test) else call)
 
     @contextlib.contextmanager
-    def _around(self) -> Iterator[None]:
+    def _around(self) -> Iterator[Budget | None]:
         __tracebackhide__ = True
         if self._leaks is None:
             with self._limited():
-                yield
+                yield None
             return
         check = leak_check(*self._leaks.args, **self._leaks.kwargs)
         # The check sees this task alone. The budget also counts the tasks and threads it starts.
         with Budget(None) as everywhere, check:
             with self._limited():
-                yield
+                yield everywhere
             figures = check.stats
             if figures.born > figures.released or _bytes(everywhere):
                 keep(held_only_by(self._held_by_pytest(), (pytest.Item, pytest.Config)))
         if any(size > check.stats_on(it).live_bytes for it, size in _bytes(everywhere).items()):
-            groups = [
-                Group.of(it, "state" if it.is_state else "leak") for it in everywhere._census()
-            ]
+            groups = [survivors(it) for it in everywhere._census()]
             title = "Tasks or threads that the test started left survivors."
             if (report := Report.of(title, groups, check._suppressions)).leaks:
                 raise LeakError(report)
@@ -90,6 +93,7 @@ class Checks:
         item = self._item
         instance = getattr(item, "instance", None)
         held = [instance, getattr(instance, "__dict__", None), item.user_properties]
+        held += item.session._setupstate.stack.get(item, ([],))[0]  # its finalizers
         if logs := item.config.pluginmanager.get_plugin("logging-plugin"):
             held += [*logs.caplog_handler.records, *logs.report_handler.records]
         if doctest := getattr(item, "dtest", None):
@@ -101,6 +105,18 @@ class Checks:
                 held += [getattr(owner, name, None) for owner, name, _ in fixture._setattr]
                 held += [mapping.get(key) for mapping, key, _ in fixture._setitem]
         return held
+
+
+async def _let_go_of_last_await() -> None:
+    """Its result is held by the callback that woke the test, and briefly by a worker thread."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:  # Trio
+        return
+    time.sleep(0.02)  # The test may have stopped the loop's clock.
+    next_turn = loop.create_future()
+    loop.call_soon(next_turn.set_result, None)
+    await next_turn
 
 
 def memory_limit(size: Any) -> Any:

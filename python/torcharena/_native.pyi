@@ -135,6 +135,7 @@ class Finding:
     pinned_bytes: int
     charged_bytes: int
     graph_nodes: int
+    unmeasured: int
     storages: list[tuple[int, int, int, int]]
     holder: str | None
     pattern: int
@@ -150,6 +151,7 @@ class Finding:
     last_birth: int
     is_state: bool
     is_excused: bool
+    is_fake: bool
     is_bounded: bool
     is_one_forward: bool
     is_made_anew: bool

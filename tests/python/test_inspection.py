@@ -142,6 +142,26 @@ def test_why_alive_finds_a_module_behind_callbacks_caches_threads_and_generators
         assert path in paths, paths
 
 
+def test_why_alive_lists_the_callers_other_names_and_native_holders():
+    tensor, future = torch.ones(1), torch.futures.Future()
+    best = tensor
+    assert why_alive(tensor) == ["best"] and why_alive(obj=best) == ["tensor"]
+    assert (lambda tensor: why_alive(tensor))(best) in (["best", "tensor"], ["tensor", "best"])
+    del best
+    future.set_result(tensor)
+    assert why_alive(tensor) == ["<native code>"]
+
+
+def test_a_difference_lists_the_tensors_whose_bytes_it_cannot_tell():
+    mine, table = [torch.eye(2).to_sparse()], nn.Embedding(4, 4, sparse=True)
+    earlier = snapshot()
+    mine += [torch.eye(2).to_sparse(), torch.eye(2).to_sparse()]
+    table(torch.arange(2)).sum().backward()
+    added = snapshot() - earlier
+    unmeasured = {it.holder: it.count for it in added.groups if it.is_lower_bound}
+    assert unmeasured == {"mine[2]": 2, "table.weight": 1} and "cannot be told" in str(added)
+
+
 def test_why_alive_says_when_only_garbage_holds_it():
     tensor = torch.ones(1)
     gc.disable()

@@ -70,6 +70,53 @@ def test_growth_outside_tensors_is_reported_as_such(device):
     assert "outside tensors" in str(report)
 
 
+def concatenates_rows(state):
+    rows = torch.ones(1024, 1024)
+    state.rows = torch.cat([state.rows, rows]) if state.number else rows
+
+
+def stores_sparse_tensors(state):
+    state.items.append(torch.ones(MIB // 4).to_sparse())
+
+
+def stores_storages(state):
+    state.items.append(torch.ones(MIB).untyped_storage())
+
+
+@pytest.mark.parametrize(
+    ("step", "holder"),
+    [
+        (concatenates_rows, "state.rows"),
+        (stores_sparse_tensors, "state.items["),
+        (stores_storages, "<a storage"),
+    ],
+)
+@isolated
+def test_growth_that_adds_no_dense_tensor_is_a_leak(step, holder):
+    [report], _ = watch(step, 50)
+    [group] = report.groups
+    assert group.holder.startswith(holder) and 2 * MIB < group.bytes_per_pass < 5 * MIB
+
+
+@isolated
+def test_sparse_tensors_that_are_kept_are_no_leak():
+    def step(state):
+        state.items.append(keep(torch.ones(MIB // 4).to_sparse()))
+
+    assert watch(step, 50).reports == []
+
+
+def test_a_ring_of_lists_has_a_bound():
+    def step(state):
+        state.items = state.items or collections.deque(maxlen=8)
+        if state.number % 6 == 0:
+            state.items.append([])
+        state.items[-1].append(state.block(2))
+
+    reports, levels = watch(step, 48)
+    assert not reports and max(levels) > THRESHOLD
+
+
 class KeepsItsResult(torch.autograd.Function):
     @staticmethod
     def forward(context, x):

@@ -21,6 +21,8 @@ SUITE = '''
         async def test_clean(self):
             self.x, y = await asyncio.gather(result(), result())
             cache.append(keep(await asyncio.to_thread(torch.ones, 1)))
+        async def test_last_awaits_a_task(self): await asyncio.create_task(result())
+        async def test_last_awaits_a_thread(self): await asyncio.to_thread(torch.ones, 1)
         async def test_fails_by_a_leak(self): await leak_in_task()
         async def test_fails_by_a_tasks_leak(self): await asyncio.gather(leak_in_task())
         @limit
@@ -56,6 +58,10 @@ SUITE = '''
         except RuntimeError: logging.exception("no")
         assert caplog.records[0].args[0] == 1
     def test_fails_though_logged(): leak(); logging.warning("%s", cache[-1])
+    def test_finalizer(request): x = torch.ones(1); request.addfinalizer(lambda: x.zero_())
+    def test_tensors_without_memory():
+        cache.append(torch.ones(1, device="meta"))
+        with torch._subclasses.FakeTensorMode(): cache.append(torch.ones(1))
     def test_raises():
         with pytest.raises(RuntimeError) as caught: torch.ones(2) @ torch.ones(3)
     def test_subtests(subtests):
@@ -96,5 +102,5 @@ SUITE = '''
 
 def test_each_test_gets_the_verdict_in_its_name(pytester):
     pytest.importorskip("anyio"), pytest.importorskip("pytest_asyncio")
-    errors = run_and_check_verdicts(pytester, SUITE, count=35)
+    errors = run_and_check_verdicts(pytester, SUITE, count=43)
     assert errors == ["LeakError"] * 12 + ["OutOfMemoryError"] * 4

@@ -2,10 +2,12 @@
 
 import pytest
 import test_leak_watch
+import torch
 from loops import THRESHOLD, run, run_steps, size
 
 import leaks
 from support import MIB, isolated
+from torcharena._report import unseen
 from torcharena._report.remedies import REMEDIES
 
 
@@ -84,6 +86,75 @@ def test_the_variables_of_main_keep_their_names_and_kinds_however_it_ends(ending
     assert (leak["holder"], size(leak)) == ("checkpoints[6]", 7 * 16 * MIB)
     assert leak["remedy"] == REMEDIES["drop or keep"] and not leak["is_lower_bound"]
     assert sum(map(size, ran.of_kind("state"))) == 8 * MIB
+
+
+_TRAINING = """
+    import functools, torch
+    from torch import nn
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+    optimizer, data, held = torch.optim.SGD(model.parameters(), 1e-4), torch.ones(1024, 256), []
+    history = functools.lru_cache(maxsize=8)(lambda key: [])
+    def step():
+        model(data[:2]).sum().backward(); optimizer.step(); optimizer.zero_grad(); return data * 2
+    for n in range(150):
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "mebibytes", "holder"),
+    [
+        ("held.append(step()) if n >= 100 else step()", 50, "held[49]"),
+        ("held.append(torch.futures.Future()); held[-1].set_result(step())", 150, None),
+        ("history(n % 2).append(step())", 150, "history.<lru_cache>[74]"),
+        ("history(n % 5).append(step())", 150, "history.<lru_cache>[29]"),
+        ("held.append(step().untyped_storage())", 150, unseen.HOLDER),
+    ],
+)
+@isolated
+def test_a_leak_is_found_though_late_or_behind_what_hides_it(body, mebibytes, holder):
+    [leak] = run(_TRAINING.format(body)).of_kind("leak")
+    assert (size(leak) // MIB, leak["holder"]) == (mebibytes, holder)
+    assert leak["count"] == pytest.approx(mebibytes, rel=0.05)
+    assert "data * 2" in leak["born"]["source"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "cycle = [step()]; cycle.append(cycle)",
+        "y = step(); n < 40 and held.append(y.untyped_storage())",
+    ],
+)
+@isolated
+def test_garbage_and_storages_that_stopped_growing_are_no_leak(body):
+    assert run(_TRAINING.format(body)).code == 0
+
+
+def stores_sparse_tensors(state):
+    state.items.append(torch.ones(MIB // 12, device=state.device).to_sparse())
+
+
+@isolated
+def test_sparse_tensors_that_go_with_main_have_their_holder_and_bytes():
+    [leak] = run_steps(stores_sparse_tensors, 60).of_kind("leak")
+    assert (leak["holder"], round(size(leak) / MIB)) == ("state.items[59]", 60)
+
+
+@isolated
+def test_the_history_of_lbfgs_has_a_bound():
+    ran = run("""
+        import torch
+        x, scale = torch.ones(1 << 17, requires_grad=True), torch.logspace(0, 3, 1 << 17)
+        optimizer = torch.optim.LBFGS([x], 0.1, 1, tolerance_change=0, tolerance_grad=0)
+        def closure():
+            optimizer.zero_grad()
+            (loss := (scale * x * x).sum()).backward()
+            return loss
+        for _ in range(45):
+            optimizer.step(closure)
+    """)
+    assert ran.code == 0 and sum(map(size, ran.of_kind("state"))) > THRESHOLD
 
 
 def overwrites_a_full_buffer(state):

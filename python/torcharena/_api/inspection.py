@@ -1,7 +1,8 @@
 """`snapshot()` and `why_alive()`."""
 
-import inspect
+import dis
 import sys
+from types import FrameType
 
 import torch
 
@@ -25,16 +26,27 @@ def snapshot() -> Report:
 def why_alive(obj: torch.Tensor | torch.nn.Module) -> list[str]:
     """The paths that hold a tensor or a module, shortest first, such as `trainer.history[17]`.
 
-    The caller's own names for it are left out.
+    The variable that it was passed as is left out.
     """
     if not issubclass(type(obj), torch.Tensor | torch.nn.Module):
         raise TypeError(f"why_alive() takes a tensor or a module, not {type(obj).__name__}")
-    caller = sys._getframe(1)
-    code, namespaces = caller.f_code, [caller.f_globals]
-    if code.co_flags & inspect.CO_OPTIMIZED:
-        names = list(code.co_names)
-    else:
-        namespaces.append(caller.f_locals)
-        names = [name for it in namespaces for name, value in it.items() if value is obj]
-    own = [(id(namespace), name) for namespace in namespaces for name in names]
-    return native.paths_to(obj, [id(why_alive.__code__), id(code)], own)
+    name = _variable_passed(sys._getframe(1))
+    paths = native.paths_to(obj, [id(why_alive.__code__)], [])
+    if name in paths:
+        paths.remove(name)
+    # The references that are accounted for: that variable, `obj`, and the argument below.
+    if not paths and sys.getrefcount(obj) > bool(name) + 2:
+        return ["<native code>"]
+    return list(dict.fromkeys(paths))
+
+
+def _variable_passed(caller: FrameType) -> str:
+    """The last argument of the call that it is making. Empty unless that is a plain name."""
+    skipped = ("PRECALL", "CALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
+    done = [it for it in dis.get_instructions(caller.f_code) if it.offset <= caller.f_lasti]
+    done = done[:-2] if done[-1].opname == "CALL_KW" else done
+    last = next(it for it in reversed(done) if it.opname not in skipped)
+    if not any(f"LOAD_{it}" in last.opname for it in ("FAST", "NAME", "GLOBAL", "DEREF")):
+        return ""
+    # One instruction may load two variables.
+    return str(last.argval[-1] if isinstance(last.argval, tuple) else last.argval)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import LeakError
-from .._report.model import Group
+from .._loader.extension import native
+from .._report.model import Group, Kind
 from .._report.report import Report
 
 # `torcharena run` adds itself while it watches.
@@ -17,12 +18,18 @@ def census_is_due() -> None:
         listener()
 
 
+def survivors(found: native.Finding) -> Group:
+    """Meta and fake tensors, of which torch caches many, have no memory to leak."""
+    is_empty = found.device == "meta" or (found.is_fake and not found.charged_bytes)
+    kind: Kind = "state" if found.is_state else "live" if is_empty else "leak"
+    return Group.of(found, kind)
+
+
 def check_for_leaks(block: Any) -> None:
     """`block` is a `leak_check` that is ending."""
     __tracebackhide__ = True  # for pytest: the report says it all
     gc.collect()
-    findings = block._census(None, True)
-    groups = [Group.of(it, "state" if it.is_state else "leak") for it in findings]
+    groups = [survivors(it) for it in block._census(None, True)]
     report = Report.of(
         "leak_check() found survivors.", groups, block._suppressions, block._history()
     )

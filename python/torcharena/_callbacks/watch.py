@@ -1,5 +1,6 @@
 """Judges what the leak watch's censuses found, and warns."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -8,15 +9,17 @@ import torch
 
 from .._errors import LeakWarning
 from .._loader.extension import native
+from .._report import unseen
 from .._report.growth import (
     LEAK_BYTES,
     LEAK_STEPS,
+    is_bounded,
     is_filling,
     paired,
     uncharged_bytes,
     weight,
 )
-from .._report.model import Group
+from .._report.model import Group, unseen_bytes
 from .._report.remedies import remedy
 from .._report.report import Report
 from .warn import warn_at
@@ -48,7 +51,7 @@ def judge_watch(
     if alarm.sign == native.Sign.SURVIVORS:
         return _judge_survivors(alarm, findings, notes, is_in_use)
     if alarm.sign == native.Sign.CLIMB:
-        notes["climb"] = alarm.passes, findings, native.outside_pool()
+        notes["climb"] = alarm.passes, findings, native.outside_pool(), _unseen(findings)
     elif "climb" in notes:
         return _judge_climb(alarm, findings, is_in_use, *notes.pop("climb"))
     return native.Next.WAIT
@@ -66,7 +69,7 @@ def _was_a_model_used(findings: list[native.Finding], notes: dict[str, Any]) -> 
 def _is_expected(found: native.Finding, before: native.Finding | None, is_in_use: bool) -> bool:
     is_being_built = found.is_state and not is_in_use
     is_in_slots = before is not None and is_filling(before, found)
-    return found.is_bounded or found.is_one_forward or is_being_built or is_in_slots
+    return is_bounded(found) or found.is_one_forward or is_being_built or is_in_slots
 
 
 def _judge_survivors(
@@ -99,6 +102,7 @@ def _judge_climb(
     then: int,
     earlier: list[native.Finding],
     outside_then: int | None,
+    unseen_then: Counter[str],
 ) -> native.Next:
     global _last_climb_warning
     if alarm.measured_since < _last_climb_warning:
@@ -108,12 +112,18 @@ def _judge_climb(
         if not before or found.is_excused or _is_expected(found, before, is_in_use):
             continue
         # A cache that only gets longer has no more parts than it had.
-        if _parts(found) > _parts(before) + 1 and weight(found) > weight(before):
+        has_more = _parts(found) > _parts(before) + 1 or _gathers_rows(before, found, findings)
+        if has_more and weight(found) > weight(before):
             size = found.direct_bytes + found.pinned_bytes
             gained = size - before.direct_bytes - before.pinned_bytes
             growing.append((found, max(gained, 0) // max(alarm.passes - then, 1)))
             gains.append(weight(found) - weight(before))
     groups, resident = _groups(alarm, growing, gains, LEAST_CLIMBED_BYTES), None
+    if not groups:
+        sizes = _unseen(findings)
+        for device, gain in (sizes - unseen_then).items():
+            if gain >= LEAST_CLIMBED_BYTES and (it := unseen.leak(device, sizes[device], findings)):
+                groups.append(replace(it, bytes_per_pass=gain // max(alarm.passes - then, 1)))
     if alarm.outside_pool and outside_then is not None:
         at_first, now = alarm.outside_pool
         explained = max(uncharged_bytes(findings) - uncharged_bytes(earlier), 0)
@@ -124,6 +134,23 @@ def _judge_climb(
         return native.Next.WAIT
     _last_climb_warning = native.birth_count()
     return _warn(alarm, groups, resident)
+
+
+def _unseen(findings: list[native.Finding]) -> Counter[str]:
+    devices = {"cpu"} | {it.device for it in findings if it.device.startswith("cuda:")}
+    return unseen_bytes({it: native.stats(it)["live_bytes"] for it in devices}, findings)
+
+
+def _gathers_rows(
+    before: native.Finding, found: native.Finding, findings: list[native.Finding]
+) -> bool:
+    """Whether it is `x = cat([x, rows])`. A KV cache has more dimensions, or comes in pairs."""
+    shape, name = found.shape, re.findall(r"[^\W\d]\w*", found.holder or "")[-1:]
+    if not (name and found.born and 0 < len(shape) < 3 and shape[1:] == before.shape[1:]):
+        return False
+    # A batch may also be larger than the one before, but it is not made of that one.
+    extends_itself = re.search(rf"(cat|catenate|stack)\(.*\b{name[0]}\b", found.born.source)
+    return bool(extends_itself) and sum(it.count for it in findings if it.shape == shape) == 1
 
 
 def _parts(found: native.Finding) -> int:
@@ -142,7 +169,7 @@ def _groups(
         replace(
             Group.of(found, "leak"),
             bytes_per_pass=rate,
-            remedy=remedy(found, may_free_graphs=may_free_graphs),
+            remedy=remedy(found, may_free_graphs=may_free_graphs, swells=_parts(found) == 1),
         )
         for found, rate in growing
         if by_device[found.device] >= least

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,8 +19,10 @@ from typing import Any
 from .._callbacks import calls
 from .._callbacks.leaks import census_listeners
 from .._loader.extension import native
+from .._report import unseen
 from .._report.growth import LEAK_STEPS, MIB, uncharged_bytes, weight
-from .._report.model import Group, Profile, unseen_bytes
+from .._report.model import Group, unseen_bytes
+from .._report.peak import Profile
 from .._report.remedies import remedy
 from .._report.report import Report
 from .._report.suppressions import Suppressions
@@ -45,6 +48,7 @@ class Verdict:
         self._suppressions = Suppressions(suppress)
         self._trends = Trends()
         self._outside_tensors: list[tuple[int, int]] = []
+        self._unseen: list[unseen.Sample] = []
         self._module_calls: dict[int, Span] = {}
         self._lock, self._looking_thread = threading.Lock(), 0
         self._process = self._last_look = self._model_uses = 0
@@ -92,10 +96,18 @@ class Verdict:
             samples = self._outside_tensors + _sample(end, outside, findings)
             verdicts = trends.verdicts(end, list(self._module_calls.values()))
             groups = [group for verdict in verdicts if (group := _group(*verdict, end))]
-        charged = {it: self._block._stats(it)["live_bytes"] for it in self._block._devices()}
-        unseen = unseen_bytes(charged, findings)
-        report = Report.of(title, groups, self._suppressions, history, profile, unseen=unseen)
+            last = self._unseen_sample(end, findings)
+            leaks = _unseen_leaks([*self._unseen, last], groups, profile)
+        # A pile of sparse tensors is among both, and only the latter knows its bytes.
+        measured = {(it.device, it.born, it.holder) for it in leaks}
+        groups = [it for it in groups if (it.device, it.born, it.holder) not in measured] + leaks
+        rest = last.sizes - Counter({it.device: it.total_bytes for it in leaks})
+        report = Report.of(title, groups, self._suppressions, history, profile, unseen=rest)
         return replace(report, _outcome="grew", _resident_growth=steady_growth(samples))
+
+    def _unseen_sample(self, now: int, findings: list[native.Finding]) -> unseen.Sample:
+        charged = {it: self._block._stats(it)["live_bytes"] for it in self._block._devices()}
+        return unseen.Sample(now, unseen_bytes(charged, findings), findings)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[bool]:
@@ -147,6 +159,7 @@ class Verdict:
 
         self._trends = self._trends.then(map(sighting, findings))
         self._outside_tensors += _sample(now, outside, findings)
+        self._unseen.append(self._unseen_sample(now, findings))
         self._last_look = now
         self._seconds_spent += time.thread_time() - began
         return findings
@@ -194,6 +207,24 @@ def _sample(now: int, outside: int | None, findings: list[native.Finding]) -> li
     return [] if outside is None else [(now, outside - uncharged_bytes(findings))]
 
 
+def _unseen_leaks(
+    samples: list[unseen.Sample], groups: list[Group], profile: Profile | None
+) -> list[Group]:
+    leaks = []
+    for device in {device for sample in samples for device in sample.sizes}:
+        if not (last := unseen.last_of_growth(device, samples)):
+            continue
+        # A leak of graphs also holds saved tensors that a census cannot read.
+        known = sum(it.total_bytes for it in groups if it.kind == "leak" and it.device == device)
+        size = last.sizes[device]
+        if size > known and (leak := unseen.leak(device, size, last.findings)):
+            if profile and not leak.born:
+                born, count = unseen.origin(device, last, profile)
+                leak = replace(leak, born=born, count=count)
+            leaks.append(leak)
+    return leaks
+
+
 def _group(track: Track, is_leak: bool, end: int) -> Group | None:
     named = track.named
     lasted = track.was_seen_to_the_end and track.sightings[-1].time == end
@@ -206,5 +237,6 @@ def _group(track: Track, is_leak: bool, end: int) -> Group | None:
         Group.of(track.found, "leak" if is_leak else "state" if named.is_state else "live"),
         holder=holder,
         remedy=remedy(named, swells=track.swells) if is_leak else None,
-        is_lower_bound=not track.is_alive and not track.was_seen_to_the_end,
+        is_lower_bound=bool(track.found.unmeasured)
+        or not (track.is_alive or track.was_seen_to_the_end),
     )

@@ -1,5 +1,6 @@
 """Compares a group at one census with itself at another."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from .._loader.extension import native
@@ -15,6 +16,12 @@ NODE_BYTES = 400
 def weight(found: native.Finding) -> int:
     """Its bytes in tensors, and in the nodes of its graphs."""
     return found.direct_bytes + found.pinned_bytes + found.graph_nodes * NODE_BYTES
+
+
+def is_bounded(found: native.Finding) -> bool:
+    """LBFGS keeps its history in plain lists, which it trims to its `history_size`."""
+    is_history = re.search(r"\['(old_dirs|old_stps|ro|al)'\]\[\d+\]$", found.holder or "")
+    return found.is_bounded or (found.is_state and bool(is_history))
 
 
 def is_mostly_graph(found: native.Finding) -> bool:

@@ -40,7 +40,7 @@ class Group:
     remedy: str | None
     device: str
     graph_nodes: int
-    # It had these figures when it was last seen, and may have grown before it went.
+    # It may have grown after it was last seen, or has tensors whose bytes cannot be told.
     is_lower_bound: bool = False
 
     @classmethod
@@ -60,6 +60,7 @@ class Group:
             remedy=remedy(found) if kind == "leak" else None,
             device=found.device,
             graph_nodes=found.graph_nodes,
+            is_lower_bound=bool(found.unmeasured),
         )
 
     @property

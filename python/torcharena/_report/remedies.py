@@ -75,7 +75,8 @@ def _cause(found: native.Finding, swells: bool) -> str:
             return "graph in place"
         return "graph and view" if found.is_small_view else "graph"
     if found.is_state:
-        return "state"
+        # What an optimizer keeps is state too, and is no parameter.
+        return "drop" if ".state[" in found.holder else "state"
     if found.pinned_by in _PINS and found.pinned_bytes > found.direct_bytes:
         return _PINS[found.pinned_by]
     if swells and found.count < LEAK_STEPS:

@@ -57,16 +57,17 @@ def _added(before: list[native.Finding], now: list[native.Finding]) -> Iterator[
     for found in now:
         place, figures = (found.device, found.pattern), _figures(found, old, new)
         added, lost[place] = figures - lost[place], lost[place] - figures
-        if added["bytes"] or added["nodes"]:
+        if added["bytes"] or added["nodes"] or added["unmeasured"]:
             group, pinned = _group(found), min(added["pinned_bytes"], added["bytes"])
             yield replace(
                 group,
-                count=max(added["count"], 1),
+                count=max(added["count"], min(added["unmeasured"], found.count), 1),
                 direct_bytes=added["bytes"] - pinned,
                 pinned_bytes=pinned,
                 pinned_count=max(added["pinned_count"], 1) if pinned else 0,
                 pinned_by=group.pinned_by if pinned else None,
                 graph_nodes=added["nodes"],
+                is_lower_bound=bool(added["unmeasured"]),
             )
 
 
@@ -79,8 +80,8 @@ def _sizes(findings: Iterable[native.Finding]) -> Counter[int]:
 
 
 def _figures(found: native.Finding, other: Counter[int], own: Counter[int]) -> Counter[str]:
-    """What the `other` census lacks of its storages, and all of its nodes."""
-    figures, holders = Counter(nodes=found.graph_nodes), set()
+    """What the `other` census lacks of its storages, and all that has no storage."""
+    figures, holders = Counter(nodes=found.graph_nodes, unmeasured=found.unmeasured), set()
     for storage, holder, direct, pinned in found.storages:
         # A storage that was resized is in both.
         if (extra := own[storage] - other[storage]) > 0:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .._lines import line_table, rank_prefix
 from .._loader.extension import native
-from .growth import MIB, NODE_BYTES
+from .growth import LEAK_BYTES, MIB, NODE_BYTES
 from .model import Contents, Group, by_device
 
 MOST_GROUPS = 20
@@ -71,7 +71,8 @@ def summary(report: Contents) -> str:
     elif outcome in ("alive", "added"):
         parts.append(f"{total(report.groups) or 'no tensors'} {outcome}")
     else:
-        parts.append("no tensor kept growing" if report._resident_growth else "no leaks")
+        is_unsure = report._resident_growth or any(it >= LEAK_BYTES for _, it in report._unseen)
+        parts.append("no tensor kept growing" if is_unsure else "no leaks")
     if report._resident_growth:
         size = native.format_size(report._resident_growth)
         parts.append(f"resident memory grew by about {size} outside tensors")
@@ -79,6 +80,8 @@ def summary(report: Contents) -> str:
         parts.append(f"{total(state)} of training state")
     if (live := report._of_kind("live")) and outcome not in ("alive", "added"):
         parts.append(f"{total(live)} alive but not growing")
+    if outcome in ("alive", "added") and any(it.is_lower_bound for it in report.groups):
+        parts.append("the bytes of sparse and oneDNN tensors cannot be told")
     if report._unseen:
         parts.append(f"{_sizes(report._unseen)} more that no Python object leads to")
     if report._hidden:

@@ -15,6 +15,7 @@ from .growth import (
     LEAK_BYTES,
     LEAK_STEPS,
     MIB,
+    is_bounded,
     is_filling,
     is_mostly_graph,
     weight,
@@ -75,10 +76,12 @@ class Track:
 
     def then(self, sighting: Sighting) -> Self:
         found = sighting.found
+        # The newest member of a pile may have had a name for a moment, which is not the pile's.
+        has_outgrown = not self.found.holder and found.count > LEAK_STEPS * self.named.count
         return replace(
             self,
             sightings=(*self.sightings, sighting),
-            named=found if found.holder or not self.named.holder else self.named,
+            named=found if found.holder or not self.named.holder or has_outgrown else self.named,
             is_alive=True,
         )
 
@@ -164,7 +167,7 @@ def _lengthens_inside(track: Track) -> bool:
 
 def _kept_growing(track: Track, end: int, module_calls: Sequence[Span]) -> bool:
     named, found = track.named, track.found
-    if named.is_bounded or named.is_one_forward:
+    if is_bounded(named) or named.is_one_forward:
         return False
     # What had no holder and then went was garbage. A graph that went was freed by backward.
     was_freed = not track.was_seen_to_the_end and is_mostly_graph(found)
@@ -172,7 +175,8 @@ def _kept_growing(track: Track, end: int, module_calls: Sequence[Span]) -> bool:
         return False
     span = max(_births_of(found), _rises_of(track.sightings), key=lambda it: it.length)
     share = SHARE_IF_ALIVE if track.is_alive else SHARE_IF_GONE
-    began = min(track.sightings[0].time, track.sightings[0].found.first_birth or end)
+    first = next(it for it in track.sightings if not _is_passing_through(it.found, found))
+    began = min(first.time, first.found.first_birth or end)
     return (
         span.length >= max(share * end, 1)
         and end - span.stop <= LONGEST_PAUSE * span.length
@@ -183,6 +187,11 @@ def _kept_growing(track: Track, end: int, module_calls: Sequence[Span]) -> bool:
         and not any(span.overlap(call) >= span.length / 2 for call in module_calls)
         and (not named.is_state or _grew_while_in_use(track))
     )
+
+
+def _is_passing_through(then: native.Finding, now: native.Finding) -> bool:
+    """Whether `then` was only a step's own values, from the line that later made a pile."""
+    return (then.count == 1 or not then.holder) and weight(then) < weight(now) / MANY_BIRTH_TIMES
 
 
 def _births_of(found: native.Finding) -> Span:

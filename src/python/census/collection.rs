@@ -24,11 +24,12 @@ pub(super) struct Collection {
 /// The outermost container that many of the paths part in. `None` if they part nowhere.
 pub(super) fn find(
     walk: &Walk,
-    anchors: impl Iterator<Item = usize>,
+    anchors: impl Iterator<Item = usize> + Clone,
     is_subject: impl Fn(usize) -> bool,
+    birth_time: impl Fn(usize) -> Option<u64>,
 ) -> Option<Collection> {
     let (mut visited, mut branches) = (FxHashSet::default(), FxHashMap::<_, usize>::default());
-    for node in anchors {
+    for node in anchors.clone() {
         for node in walk.ancestry(node).take_while(|&node| visited.insert(node)) {
             let parent = walk.nodes[node].parent;
             *branches.entry(parent).or_default() += usize::from(parent != node);
@@ -59,8 +60,32 @@ pub(super) fn find(
         }),
         Err(_) => {}
     }
-    let is_bounded = branches.keys().any(|&node| has_a_bound(&walk.nodes[node].object));
+    branches.retain(|&node, _| has_a_bound(&walk.nodes[node].object));
+    let births = anchors.filter_map(|it| Some((it, birth_time(it)?)));
+    let is_bounded =
+        !branches.is_empty() && !entries_grow(walk, births, |it| branches.contains_key(&it));
     Some(Collection { node, slots, filled, is_bounded })
+}
+
+/// A bound limits the number of entries, and not the size of each. Entries that are only added
+/// follow one another in time, while those that grow gain members side by side.
+fn entries_grow(
+    walk: &Walk,
+    births: impl Iterator<Item = (usize, u64)>,
+    is_bounded: impl Fn(usize) -> bool,
+) -> bool {
+    // By entry: its members, and the first and last of their births.
+    let mut entries = FxHashMap::<_, (usize, u64, u64)>::default();
+    let (mut first, mut last) = (u64::MAX, 0);
+    for (anchor, time) in births {
+        (first, last) = (first.min(time), last.max(time));
+        if let Some(entry) = walk.ancestry(anchor).find(|&it| is_bounded(walk.nodes[it].parent)) {
+            let it = entries.entry(entry).or_insert((0, time, time));
+            *it = (it.0 + 1, it.1.min(time), it.2.max(time));
+        }
+    }
+    let grows = |it: &&(usize, u64, u64)| it.0 >= LEAK_PASSES && 2 * (it.2 - it.1) > last - first;
+    entries.values().filter(grows).count() > 1
 }
 
 /// Whether it is a deque with a `maxlen`, or an `lru_cache` with a `maxsize`.

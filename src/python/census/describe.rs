@@ -9,7 +9,7 @@ use super::devices::DeviceNames;
 use super::paths::path;
 use super::walk::Walk;
 use crate::leaks::{Group, LEAK_PASSES, Via};
-use crate::python::cpython::address;
+use crate::python::cpython::{address, class_name};
 use crate::python::host::{self, Finding};
 use crate::python::tracking::{BIRTHS, Record};
 
@@ -34,6 +34,12 @@ pub(super) fn describe<'py>(
     let named = walk.nodes.iter().filter(|node| node.via.is_none());
     let named: FxHashMap<_, _> =
         named.filter_map(|it| Some((host::facts(&it.object)?.id, &it.object))).collect();
+    let mut unmeasured = FxHashMap::<_, usize>::default();
+    for node in walk.nodes.iter().filter(|it| is_subject(address(&it.object))) {
+        if host::facts(&node.object).is_some_and(|it| it.storage == 0) {
+            *unmeasured.entry(node.anchor).or_default() += 1;
+        }
+    }
     // An anchor's nodes count once: in its largest group on its own device.
     let mut counted = FxHashSet::default();
 
@@ -55,7 +61,8 @@ pub(super) fn describe<'py>(
         };
         let weights = uses.keys().filter_map(|it| named.get(it).copied()).filter(is_weight).count();
 
-        let collection = collection::find(walk, group.anchors.iter().copied(), &is_subject);
+        let born = |anchor: usize| birth_time(&walk.nodes[anchor].object);
+        let collection = collection::find(walk, group.anchors.iter().copied(), &is_subject, born);
         let parent = Some(example.parent).filter(|&parent| parent != group.example);
         let top = walk.ancestry(group.example).last().unwrap_or(group.example);
         let (root, value) = (walk.roots.get(&top), &walk.nodes[top].object);
@@ -76,6 +83,7 @@ pub(super) fn describe<'py>(
             pinned_bytes: group.pinned_bytes,
             charged_bytes: group.charged_bytes,
             graph_nodes,
+            unmeasured: group.anchors.iter().filter_map(|it| unmeasured.remove(it)).sum(),
             storages: Vec::new(),
             holder: path(walk, group.example),
             pattern: group.holder,
@@ -93,6 +101,7 @@ pub(super) fn describe<'py>(
             last_birth: births.iter().copied().max().unwrap_or(0),
             is_state: group.is_state,
             is_excused,
+            is_fake: matches!(&*class_name(&example.object), "FakeTensor" | "FunctionalTensor"),
             is_bounded: collection.is_some_and(|it| it.is_bounded),
             is_one_forward: weights >= LEAK_PASSES && uses.values().all(|&uses| uses < LEAK_PASSES),
             is_made_anew: birth_time(&example.object) >= births.iter().copied().max(),

@@ -12,7 +12,8 @@ use crate::python::cpython::{CollectorPaused, address, each_referent};
 use crate::python::host;
 use crate::python::reach::Variable;
 
-/// Shortest first. `is_own_name` picks the variables that do not count if they name the object.
+/// Shortest first, with repeats: a name comes once for each function that has it.
+/// `is_own_name` picks the variables that do not count if they name the object.
 pub(crate) fn paths_to<'py>(
     object: &Bound<'py, PyAny>,
     is_own_name: impl Fn(&Variable<'py>) -> bool,
@@ -37,14 +38,14 @@ pub(crate) fn paths_to<'py>(
     ends.extend(detours(&mut walk, &ends, &target.names, &opened));
 
     let names = target.names.into_iter().filter(|(it, _)| *it == target.address);
+    let mut seen = FxHashSet::default();
+    let names = names.filter(|(_, root)| seen.insert((root.name.clone(), root.code)));
     let mut found: Vec<_> = names.map(|(_, root)| root.name).collect();
     found.extend(ends.into_iter().map(|end| path(&walk, end).unwrap_or_else(native_code)));
     found.sort_by_key(|path| (path.matches(['.', '[']).count(), path.len()));
     if !is_linked && host::facts(object).is_some_and(|it| it.other_users() > 0) {
         found.push(native_code());
     }
-    let mut seen = FxHashSet::default();
-    found.retain(|path| seen.insert(path.clone()));
     Ok(found)
 }
 
