@@ -27,6 +27,8 @@ pub(crate) struct Climb {
     last: Option<Step>,
     steps: usize,
     last_call: Option<u64>,
+    /// A census frees idle pages, which the next pass takes again, so that step's pace says nothing.
+    follows_a_census: bool,
     /// The slowest and the fastest of the steps, in bytes for each pass.
     paces: Option<(f64, f64)>,
     /// Doubles the step, so that looking costs a logarithm of the growth.
@@ -66,7 +68,9 @@ impl Climb {
         let pace = bytes.saturating_sub(last.bytes) as f64 / (pass - last.pass).max(1) as f64;
         let (slowest, fastest) =
             self.paces.map_or((pace, pace), |(slow, fast)| (slow.min(pace), fast.max(pace)));
+        let follows_a_census = std::mem::take(&mut self.follows_a_census);
         (self.steps, self.paces) = match fastest <= slowest * MOST_UNEVEN {
+            _ if follows_a_census => (self.steps + 1, self.paces),
             true => (self.steps + 1, Some((slowest, fastest))),
             false => (1, Some((pace, pace))),
         };
@@ -83,7 +87,7 @@ impl Climb {
 
     /// Leaves out growth that is not the loop's, such as a census's own.
     pub(crate) fn rebase(&mut self, pass: u64, bytes: usize) {
-        self.last = Some(Step { pass, bytes });
+        (self.last, self.follows_a_census) = (Some(Step { pass, bytes }), true);
     }
 
     fn restart(&mut self, pass: u64, bytes: usize) {
