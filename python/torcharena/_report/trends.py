@@ -191,7 +191,8 @@ def _kept_growing(track: Track, end: int, module_calls: Sequence[Span]) -> bool:
 
 def _is_passing_through(then: native.Finding, now: native.Finding) -> bool:
     """Whether `then` was only a step's own values, from the line that later made a pile."""
-    return (then.count == 1 or not then.holder) and weight(then) < weight(now) / MANY_BIRTH_TIMES
+    is_other = then.count == 1 or not then.holder or then.pattern != now.pattern
+    return is_other and weight(then) < weight(now) / MANY_BIRTH_TIMES
 
 
 def _births_of(found: native.Finding) -> Span:
