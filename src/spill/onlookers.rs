@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// An onlooker may itself be waiting for something that the step holds.
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::os::process::{at_fork, at_load};
 
 static PRESENT: AtomicUsize = AtomicUsize::new(0);
 static GONE: AtomicUsize = AtomicUsize::new(0);
@@ -20,6 +19,22 @@ thread_local! {
 pub(crate) struct Onlooker(PhantomData<*const ()>);
 
 impl Onlooker {
+    /// An onlooker may itself be waiting for something that the waiter holds.
+    pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+    /// Whether one is on another thread, and none on this one.
+    pub(crate) fn is_elsewhere() -> bool {
+        ON_THIS_THREAD.get() == 0 && PRESENT.load(SeqCst) > 0
+    }
+
+    /// Waits for that to end, and says whether it did in time.
+    pub(crate) fn wait_until(deadline: Instant) -> bool {
+        while Self::is_elsewhere() && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(200));
+        }
+        !Self::is_elsewhere()
+    }
+
     pub(crate) fn new() -> Self {
         ON_THIS_THREAD.set(ON_THIS_THREAD.get() + 1);
         PRESENT.fetch_add(1, SeqCst);
@@ -37,18 +52,24 @@ impl Drop for Onlooker {
 
 /// Repeats a `search` that finds nothing while an onlooker is about.
 pub(super) fn without_onlookers<E>(search: impl Fn() -> Result<bool, E>) -> Result<bool, E> {
-    let (deadline, is_watched) = (Instant::now() + PATIENCE, || PRESENT.load(SeqCst) > 0);
+    let deadline = Instant::now() + Onlooker::PATIENCE;
     loop {
         let gone = GONE.load(SeqCst);
         if search()? {
             return Ok(true);
         }
-        let was_watched = is_watched() || GONE.load(SeqCst) != gone;
-        if !was_watched || ON_THIS_THREAD.get() > 0 || Instant::now() > deadline {
+        let was_watched = Onlooker::is_elsewhere() || GONE.load(SeqCst) != gone;
+        if !was_watched || Instant::now() > deadline || !Onlooker::wait_until(deadline) {
             return Ok(false);
         }
-        while is_watched() && Instant::now() <= deadline {
-            thread::sleep(Duration::from_micros(200));
-        }
     }
+}
+
+at_load!(register);
+
+extern "C" fn register() {
+    extern "C" fn in_child() {
+        PRESENT.store(ON_THIS_THREAD.get(), SeqCst);
+    }
+    at_fork(None, None, Some(in_child));
 }

@@ -205,7 +205,8 @@ impl Pass {
     fn step(&self, layers: u8, size: usize) {
         let mut graph = self.forward(layers, size);
         while let Some(saved) = graph.pop() {
-            assert!(saved.unpack().unwrap().holds(graph.len() as u8));
+            let operand = saved.unpack().unwrap();
+            assert!(operand.holds(graph.len() as u8));
             Memory::new(self.world, size).expect("room for a gradient");
         }
     }
@@ -271,7 +272,7 @@ fn a_storage_that_was_saved_again_leaves_after_those_saved_in_between() {
 }
 
 #[test]
-fn each_pass_through_a_retained_graph_reads_ahead() {
+fn each_pass_through_a_retained_graph_reads_only_what_does_not_fit() {
     let pass = Pass::new(12 * LAYER, Lessons::default());
     let graph = pass.forward(40, LAYER);
     for _ in 0..3 {
@@ -280,7 +281,8 @@ fn each_pass_through_a_retained_graph_reads_ahead() {
             assert!(saved.unpack().unwrap().holds(layer as u8));
         }
         let after = pass.transfers().1;
-        assert!(after[1] - before[1] > 4 * (after[0] - before[0]), "{before:?} to {after:?}");
+        let reads = after.iter().sum::<usize>() - before.iter().sum::<usize>();
+        assert!((28..=30).contains(&reads), "{before:?} to {after:?}");
     }
 }
 

@@ -1,4 +1,4 @@
-"""Runs a function inside a budget, including the part that it leaves to a coroutine or generator."""
+"""Runs a function inside a budget, and also the coroutine or generator that it returns."""
 
 import functools
 import inspect

@@ -21,7 +21,9 @@ def census_is_due() -> None:
 def survivors(found: native.Finding) -> Group:
     """Meta and fake tensors, of which torch caches many, have no memory to leak."""
     is_empty = found.device == "meta" or (found.is_fake and not found.charged_bytes)
-    kind: Kind = "state" if found.is_state else "live" if is_empty else "leak"
+    # `gc.collect()` does nothing while another thread collects.
+    is_garbage = (found.holder or "").startswith("<garbage cycle>")
+    kind: Kind = "state" if found.is_state else "live" if is_empty or is_garbage else "leak"
     return Group.of(found, kind)
 
 

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::paths::path;
 use super::roots::{self, Extent, Start};
-use super::walk::{Node, Root, Walk};
+use super::walk::{Node, Root, Walk, wait_for_other_walks};
 use crate::python::block::Unscoped;
 use crate::python::cpython::{CollectorPaused, address, each_referent};
 use crate::python::host;
@@ -19,6 +19,7 @@ pub(crate) fn paths_to<'py>(
     is_own_name: impl Fn(&Variable<'py>) -> bool,
 ) -> PyResult<Vec<String>> {
     let py = object.py();
+    wait_for_other_walks(py);
     let (_paused, _unscoped) = (CollectorPaused::new(py), Unscoped::enter(py)?);
     let mut start = Start::here(py)?;
     let variables = &mut start.variables;

@@ -10,7 +10,7 @@ use super::describe::describe;
 use super::devices::DeviceNames;
 use super::paths::Patterns;
 use super::roots::{self, Extent, Start};
-use super::walk::Walk;
+use super::walk::{Walk, wait_for_other_walks};
 use crate::budget::{AccountId, Charge};
 use crate::leaks::{self, Sighting, Storage, Via};
 use crate::python::block::Unscoped;
@@ -66,6 +66,7 @@ pub(crate) fn take<'py>(
     extent: Extent,
     storages: Option<&mut Vec<WeakStorage>>,
 ) -> PyResult<Vec<Finding>> {
+    wait_for_other_walks(py);
     let _paused = CollectorPaused::new(py);
     // The walk makes Python objects for tensors that had none, and those are not births.
     let _unscoped = Unscoped::enter(py)?;

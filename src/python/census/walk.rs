@@ -1,10 +1,13 @@
 //! Walks the live objects breadth first, so that each object is reached by its shortest path.
 
+use std::time::Instant;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyFunction, PyInt, PyList, PyString, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::leaks::Via;
+use crate::os::thread_exit::ParkOnExit;
 use crate::python::cpython::{address, can_refer, class_name, each_referent, is_a, namespaces_of};
 use crate::python::host::{self, host};
 use crate::python::reach::backward::grad_of;
@@ -236,4 +239,11 @@ fn may_hold(object: &Bound<'_, PyAny>) -> bool {
     !(object.is_exact_instance_of::<PyFloat>()
         || object.is_exact_instance_of::<PyInt>()
         || object.is_exact_instance_of::<PyString>())
+}
+
+/// A walk lets other threads run while it frees tensors. Until it has ended, it keeps theirs alive,
+/// and their own walks would take those for survivors.
+pub(super) fn wait_for_other_walks(py: Python<'_>) {
+    let (deadline, _parking) = (Instant::now() + Onlooker::PATIENCE, ParkOnExit::new());
+    while Onlooker::is_elsewhere() && py.detach(|| Onlooker::wait_until(deadline)) {}
 }

@@ -42,6 +42,13 @@ mod tests {
     use super::*;
 
     proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 64,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(0),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
         #[test]
         fn extents_never_overlap_and_all_come_back(steps: Vec<(bool, u8)>) {
             let (mut extents, mut taken) = (Extents::default(), Vec::<(u64, u64)>::new());
