@@ -93,7 +93,7 @@ class Checks:
         item = self._item
         instance = getattr(item, "instance", None)
         held = [instance, getattr(instance, "__dict__", None), item.user_properties]
-        held += item.session._setupstate.stack.get(item, ([],))[0]  # its finalizers
+        held += _finalizers(item)
         if logs := item.config.pluginmanager.get_plugin("logging-plugin"):
             held += [*logs.caplog_handler.records, *logs.report_handler.records]
         if doctest := getattr(item, "dtest", None):
@@ -105,6 +105,13 @@ class Checks:
                 held += [getattr(owner, name, None) for owner, name, _ in fixture._setattr]
                 held += [mapping.get(key) for mapping, key, _ in fixture._setitem]
         return held
+
+
+def _finalizers(item: Any) -> list[object]:
+    state = item.session._setupstate
+    if hasattr(state, "_finalizers"):  # before pytest 7
+        return list(state._finalizers.get(item, []))
+    return list(state.stack.get(item, ([],))[0])
 
 
 async def _let_go_of_last_await() -> None:
