@@ -59,8 +59,8 @@ SUITE = '''
         assert caplog.records[0].args[0] == 1
     def test_fails_though_logged(): leak(); logging.warning("%s", cache[-1])
     def test_finalizer(request): x = torch.ones(1); request.addfinalizer(lambda: x.zero_())
-    def test_tensors_without_memory():
-        cache.append(torch.ones(1, device="meta"))
+    def test_what_tracing_leaves():
+        torch.library.opcheck(torch.ops.aten.sin.default, (torch.ones(2),))
         with torch._subclasses.FakeTensorMode(): cache.append(torch.ones(1))
     def test_raises():
         with pytest.raises(RuntimeError) as caught: torch.ones(2) @ torch.ones(3)

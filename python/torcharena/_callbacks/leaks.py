@@ -19,11 +19,13 @@ def census_is_due() -> None:
 
 
 def survivors(found: native.Finding) -> Group:
-    """Meta and fake tensors, of which torch caches many, have no memory to leak."""
-    is_empty = found.device == "meta" or (found.is_fake and not found.charged_bytes)
+    holder = found.holder or ""
+    # Tracing leaves fake tensors in torch's caches. They have no memory, but may know their value.
+    is_known_value = holder.startswith("torch._") and holder.endswith(".constant")
+    is_traced = is_known_value or (found.is_fake and not found.charged_bytes)
     # `gc.collect()` does nothing while another thread collects.
-    is_garbage = (found.holder or "").startswith("<garbage cycle>")
-    kind: Kind = "state" if found.is_state else "live" if is_empty or is_garbage else "leak"
+    is_garbage = holder.startswith("<garbage cycle>")
+    kind: Kind = "state" if found.is_state else "live" if is_traced or is_garbage else "leak"
     return Group.of(found, kind)
 
 
