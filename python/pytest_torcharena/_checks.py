@@ -69,7 +69,7 @@ class Checks:
                 yield everywhere
             figures = check.stats
             if figures.born > figures.released or _bytes(everywhere):
-                keep(held_only_by(self._held_by_pytest(), (pytest.Item, pytest.Config)))
+                keep(held_only_by(self._held_by_pytest(), (pytest.Item, type(self._item.config))))
         if any(size > check.stats_on(it).live_bytes for it, size in _bytes(everywhere).items()):
             groups = [survivors(it) for it in everywhere._census()]
             title = "Tasks or threads that the test started left survivors."
