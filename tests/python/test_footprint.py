@@ -8,13 +8,14 @@ import os
 import pickle
 import random
 import resource
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
 from support import MIB, isolated, mebibytes
-from torcharena import arena, stats, trim
+from torcharena import LeakWarning, arena, stats, trim
 
 
 def status(field):
@@ -53,6 +54,7 @@ def untouched(size):
 @isolated
 def test_a_growing_tensor_leaves_no_holes_resident():
     growth, joined = Growth(), torch.empty(0)
+    warnings.simplefilter("ignore", LeakWarning)
     for _ in range(24):
         with arena():
             joined = torch.cat([joined, mebibytes(3)])

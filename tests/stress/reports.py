@@ -52,6 +52,8 @@ def record_warnings():
 
     show, warnings.showwarning = warnings.showwarning, record
     warnings.simplefilter("always", ArenaWarning)
+    # There, a backward pass on an executor is meant to run beside a full arena.
+    warnings.filterwarnings("ignore", ".*another task or thread", ArenaWarning, r".*\bfitting$")
 
 
 ACTIONS = [check_a_clean_block, check_a_leaking_block, alarm_the_leak_watch]

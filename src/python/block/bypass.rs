@@ -56,8 +56,8 @@ impl Watcher {
             if let Some(limit) = limit.filter(|&limit| account.peak_on(device) > limit) {
                 let text = format!(
                     "{} has a limit of {} on {device}, but work that it started on another task \
-                     or thread used more. An arena covers one thread and task. To cover such \
-                     work, use `with Budget(...):`, and its bind() for an executor.",
+                     or thread took the total past that. An arena covers one thread and task. To \
+                     cover such work, use `with Budget(...):`, and its bind() for an executor.",
                     arena.describe(),
                     Bytes(limit),
                 );
