@@ -15,6 +15,8 @@ MIB = 1 << 20
 PYTHON = [sys.executable]
 RUN = [sys.executable, "-m", "torcharena", "run"]
 SIDES = ["plain", "arena", "profile", "run", "memray", "torch.profiler"]
+# Each turn also has a first step that is not timed, since a pool that waited has returned its pages.
+STEPS_A_TURN = 2
 # Over the last nine tenths of a long run, it may gain this much.
 MOST_GROWTH = 2 * MIB
 
@@ -69,24 +71,32 @@ def compare(sides, rounds, batch):
             log = stack.enter_context(open(f"{folder}/{side}.log", "w"))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             workers[side] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
-        for _ in range(1 + rounds):
+
+        def step(side):
+            print(file=workers[side].stdin, flush=True)
+            if not (answer := workers[side].stdout.readline().split()):
+                raise SystemExit(Path(folder, f"{side}.log").read_text())
+            return float(answer[0]), answer[1]
+
+        for side in sides:
+            step(side)  # waits until it has loaded
+        for _ in range(rounds):
             losses = set()
             for side in random.sample(sides, len(sides)):
-                print(file=workers[side].stdin, flush=True)
-                if not (answer := workers[side].stdout.readline().split()):
-                    raise SystemExit(Path(folder, f"{side}.log").read_text())
-                seconds[side].append(float(answer[0]))
-                losses.add(answer[1])
+                step(side)
+                times, its_losses = zip(*(step(side) for _ in range(STEPS_A_TURN)), strict=True)
+                seconds[side] += times
+                losses.add(its_losses)
             if len(losses) > 1:
                 raise SystemExit(f"The sides got different losses: {losses}")
 
-    plain = seconds["plain"][1:]
+    plain = seconds["plain"]
     print(f"\nResNet-50, batch {batch}: the plain step takes {statistics.median(plain):.2f} s")
     print("| Side | Time, median | Quartiles | Time, all steps |\n|---|---|---|---|")
     for side in sides:
-        ratios = [a / b for a, b in zip(seconds[side][1:], plain, strict=True)]
+        ratios = [a / b for a, b in zip(seconds[side], plain, strict=True)]
         low, middle, high = statistics.quantiles(ratios, method="inclusive")
-        overall = sum(seconds[side][1:]) / sum(plain)
+        overall = sum(seconds[side]) / sum(plain)
         print(f"| {side} | {middle:.3f} | {low:.3f} to {high:.3f} | {overall:.3f} |", flush=True)
 
 
@@ -121,7 +131,7 @@ def watch_for_long(steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", nargs="*", choices=SIDES[1:], default=SIDES[1:])
-    parser.add_argument("--rounds", type=int, default=15, help="0 leaves the timing out")
+    parser.add_argument("--rounds", type=int, default=8, help="0 leaves the timing out")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--steps", type=int, default=1_000_000, help="0 leaves the long run out")
     parser.add_argument("--worker", help=argparse.SUPPRESS)

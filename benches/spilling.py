@@ -35,7 +35,7 @@ def bert():
     x = torch.randint(1000, (16, 256))
 
     def set_checkpointing(is_on):
-        if is_on != model.is_gradient_checkpointing:
+        if is_on != model.is_activation_checkpointing:
             getattr(model, f"activation_checkpointing_{'enable' if is_on else 'disable'}")()
 
     return model, lambda: model(x).last_hidden_state, set_checkpointing
