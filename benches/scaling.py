@@ -6,6 +6,7 @@ import multiprocessing
 import queue
 import resource
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -105,7 +106,7 @@ def freshly_compiled_code(count):
 
 JOBS = {
     closing_handles: 500,
-    freeing_a_recurrent_graph: 500,
+    freeing_a_recurrent_graph: 3000,  # too large for the CPU's cache, as its tenfold is
     closing_on_another_thread: 1000,
     arena_lines_in_one_module: 100,
     deep_nesting: 500,
@@ -127,7 +128,7 @@ def measure(job, count):
     pairs = []
     while len(pairs) < TRIES and sum(map(sum, pairs)) < ENOUGH_SECONDS:
         pairs.append((job(count), job(10 * count)))
-    small, large = map(min, zip(*pairs, strict=True))
+    small, large = map(statistics.median, zip(*pairs, strict=True))
     print(f"{large / small:5.1f}  ({count:,} in {small * 1e3:.1f} ms)", end="")
     if job is freshly_compiled_code:
         print(
