@@ -24,7 +24,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
-      - run: make test
+      - run: make test test-cuda
       - run: make lint lint-workflows
 
   wheels:
