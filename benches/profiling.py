@@ -15,7 +15,7 @@ MIB = 1 << 20
 PYTHON = [sys.executable]
 RUN = [sys.executable, "-m", "torcharena", "run"]
 SIDES = ["plain", "arena", "profile", "run", "memray", "torch.profiler"]
-# Each turn also has a first step that is not timed, since a pool that waited has returned its pages.
+# The first step of a turn is not timed, since a pool that waited has returned its pages.
 STEPS_A_TURN = 2
 # Over the last nine tenths of a long run, it may gain this much.
 MOST_GROWTH = 2 * MIB
