@@ -34,12 +34,6 @@ pub(super) fn describe<'py>(
     let named = walk.nodes.iter().filter(|node| node.via.is_none());
     let named: FxHashMap<_, _> =
         named.filter_map(|it| Some((host::facts(&it.object)?.id, &it.object))).collect();
-    let mut unmeasured = FxHashMap::<_, usize>::default();
-    for node in walk.nodes.iter().filter(|it| is_subject(address(&it.object))) {
-        if host::facts(&node.object).is_some_and(|it| it.storage == 0) {
-            *unmeasured.entry(node.anchor).or_default() += 1;
-        }
-    }
     // An anchor's nodes count once: in its largest group on its own device.
     let mut counted = FxHashSet::default();
 
@@ -83,7 +77,7 @@ pub(super) fn describe<'py>(
             pinned_bytes: group.pinned_bytes,
             charged_bytes: group.charged_bytes,
             graph_nodes,
-            unmeasured: group.anchors.iter().filter_map(|it| unmeasured.remove(it)).sum(),
+            unmeasured: group.unmeasured,
             storages: Vec::new(),
             holder: path(walk, group.example),
             pattern: group.holder,
@@ -101,7 +95,7 @@ pub(super) fn describe<'py>(
             last_birth: births.iter().copied().max().unwrap_or(0),
             is_state: group.is_state,
             is_excused,
-            is_fake: matches!(&*class_name(&example.object), "FakeTensor" | "FunctionalTensor"),
+            is_traced: is_traced(walk, group),
             is_bounded: collection.is_some_and(|it| it.is_bounded),
             is_one_forward: weights >= LEAK_PASSES && uses.values().all(|&uses| uses < LEAK_PASSES),
             is_made_anew: birth_time(&example.object) >= births.iter().copied().max(),
@@ -110,6 +104,16 @@ pub(super) fn describe<'py>(
         }
     };
     groups.iter().map(finding).collect()
+}
+
+/// A fake tensor has no memory, but may know its value, which is then a real tensor.
+fn is_traced(walk: &Walk, group: &Group) -> bool {
+    let is_fake = |node: usize| {
+        matches!(&*class_name(&walk.nodes[node].object), "FakeTensor" | "FunctionalTensor")
+    };
+    // Its `__dict__` may lie between the two.
+    let is_value = walk.ancestry(group.example).skip(1).take(2).any(is_fake);
+    is_value || (is_fake(group.example) && group.charged_bytes == 0)
 }
 
 fn is_excused(record: &Record) -> bool {

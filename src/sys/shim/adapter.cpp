@@ -10,6 +10,7 @@
 #include "loan.cpp"
 #include "observer.cpp"
 #include "operands.cpp"
+#include "sparse.cpp"
 #include "spill.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"
