@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import hashlib
 import os
 import random
@@ -47,11 +48,12 @@ def bytes_read_from_disk():
 
 
 def drop_from_page_cache(folder):
-    """As the kernel would on a machine with no memory to spare."""
+    """As the kernel would with no memory to spare. Unlike `fsync`, it flushes no device's cache."""
+    whole_file, write_and_wait = (ctypes.c_int64(0),) * 2, 7
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
             if link.readlink().parent == Path(folder):
-                os.fdatasync(int(link.name))
+                ctypes.CDLL(None).sync_file_range(int(link.name), *whole_file, write_and_wait)
                 os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

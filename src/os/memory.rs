@@ -1,11 +1,15 @@
 //! Address space and pages.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{io, mem, ptr};
 
 pub(crate) const PAGE: usize = 4096;
 /// What one page table maps, and the size of a huge page.
 pub(crate) const FRAME: usize = 2 << 20;
+
+/// Whether any have been asked for.
+pub(super) static HAS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
 const ANONYMOUS: libc::c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 
@@ -39,8 +43,8 @@ pub(crate) unsafe fn release(range: Range<usize>) -> bool {
 
 /// Makes reserved pages usable. The kernel refuses a size that it could never back.
 ///
-/// They get no huge pages, with which one write would make a whole frame resident, and the kernel
-/// would refill in the background what [`purge`] gave back.
+/// They get no huge pages unasked, with which one write would make a whole frame resident, and the
+/// kernel would refill in the background what [`purge`] gave back.
 ///
 /// # Safety
 /// The range must lie in a reservation of the caller's.
@@ -75,9 +79,22 @@ pub(crate) unsafe fn purge(range: Range<usize>) -> bool {
     let unlock = || unsafe { libc::munlock(range.start as _, range.len()) == 0 };
     // The kernel would round the end up to one of its own pages, which may be larger than ours.
     let page = page_size();
-    range.start.is_multiple_of(page)
-        && range.end.is_multiple_of(page)
-        && (discard() || unlock() && discard())
+    if !range.start.is_multiple_of(page) || !range.end.is_multiple_of(page) {
+        return false;
+    }
+    if HAS_HUGE_PAGES.load(Relaxed) {
+        split_huge_pages_at_ends(&range);
+    }
+    discard() || unlock() && discard()
+}
+
+/// The kernel would keep the purged part of a huge page until memory ran short.
+fn split_huge_pages_at_ends(pages: &Range<usize>) {
+    let ends = [(pages.start, pages.start), (pages.end, pages.end - PAGE)];
+    for (_, page) in ends.into_iter().filter(|(end, _)| !end.is_multiple_of(FRAME)) {
+        // SAFETY: the advice only marks the page as unlikely to be used, which takes a split.
+        unsafe { advise(&(page..page + PAGE), libc::MADV_COLD) };
+    }
 }
 
 pub(crate) enum MoveError {
@@ -143,7 +160,7 @@ pub(crate) fn trim_malloc() {
 
 /// # Safety
 /// The caller must be entitled to whatever the advice does to the range.
-unsafe fn advise(range: &Range<usize>, advice: libc::c_int) -> bool {
+pub(super) unsafe fn advise(range: &Range<usize>, advice: libc::c_int) -> bool {
     // SAFETY: passed on from the caller.
     unsafe { libc::madvise(range.start as _, range.len(), advice) == 0 }
 }

@@ -4,6 +4,8 @@
 
 #[cfg(extension)]
 pub(crate) mod file;
+#[cfg(extension)]
+pub(crate) mod huge_pages;
 pub(crate) mod imports;
 #[cfg(extension)]
 pub(crate) mod library;

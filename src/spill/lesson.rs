@@ -6,6 +6,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::disk::Experience;
 use crate::budget::Device;
 
 /// An arena around a whole training run saves without end.
@@ -28,8 +29,7 @@ pub(super) struct Lesson {
 #[derive(Clone, Default)]
 pub(crate) struct Lessons {
     pub(super) by_device: Vec<(Device, Arc<Lesson>)>,
-    /// How many more passes bypass the page cache.
-    pub(super) direct_passes: u32,
+    pub(super) disk: Experience,
 }
 
 /// Follows the last pass for as long as this one matches it, and takes notes for the next.

@@ -36,7 +36,7 @@ impl<S: Storage> Spiller<S> {
         outer: Option<Arc<Self>>,
     ) -> Self {
         Self {
-            disk: Arc::new(Disk::new(folder, lessons.direct_passes)),
+            disk: Arc::new(Disk::new(folder, lessons.disk)),
             policies: [const { OnceLock::new() }; Device::COUNT],
             inherited: Inherited::new(),
             outer,
@@ -76,7 +76,7 @@ impl<S: Storage> Spiller<S> {
         }
         let lesson = |policy: &Arc<Policy<S>>| Some((policy.device, Arc::new(policy.close()?)));
         let by_device = self.policies().filter_map(lesson);
-        Lessons { by_device: by_device.collect(), direct_passes: self.disk.close() }
+        Lessons { by_device: by_device.collect(), disk: self.disk.close() }
     }
 
     fn policy(&self, device: Device) -> Option<&Arc<Policy<S>>> {

@@ -11,7 +11,6 @@ use crate::os::process::{at_fork, at_load, spawn_background};
 use crate::spill::fork::lock;
 
 const PATIENCE: Duration = Duration::from_secs(3);
-const SMALLEST: u64 = 64 << 20;
 
 struct Idle {
     /// Each with the moment at which it closes, earliest first.
@@ -22,7 +21,7 @@ struct Idle {
 static IDLE: Mutex<Idle> = Mutex::new(Idle { stores: Vec::new(), has_thread: false });
 
 pub(super) fn keep(store: Arc<Store>) {
-    if store.length() >= SMALLEST {
+    if store.is_large() {
         let mut idle = lock(&IDLE);
         idle.has_thread = idle.has_thread || spawn_background(c"torcharena-file", close_in_time);
         if idle.has_thread {
@@ -33,9 +32,7 @@ pub(super) fn keep(store: Arc<Store>) {
 
 pub(super) fn take(serves: impl Fn(&Store) -> bool) -> Option<Arc<Store>> {
     let stores = &mut lock(&IDLE).stores;
-    let store = stores.remove(stores.iter().rposition(|it| serves(&it.1))?).1;
-    store.forget_reads();
-    Some(store)
+    Some(stores.remove(stores.iter().rposition(|it| serves(&it.1))?).1)
 }
 
 fn close_in_time() {

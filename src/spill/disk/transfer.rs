@@ -112,11 +112,12 @@ impl Transfers {
         }
         let work = mem::replace(&mut *progress, Progress::Running);
         drop(progress);
+        let uses_team = runner == Runner::Waiter;
         // SAFETY: the memory is valid until the replica settles, and that waits while this runs.
         let outcome = unsafe {
             match work {
-                Progress::ToWrite(address) => self.extent.write(address),
-                Progress::ToRead(address) => self.extent.read(address, runner == Runner::Waiter),
+                Progress::ToWrite(address) => self.extent.write(address, uses_team),
+                Progress::ToRead(address) => self.extent.read(address, uses_team),
                 Progress::Running | Progress::Ended(_) => Ok(()),
             }
         };
