@@ -229,8 +229,8 @@ impl<S: Storage> Policy<S> {
                 break;
             }
             drop(records);
-            let fits = saved.lock().bytes <= room;
-            let has_started = fits && saved.start_reading(Urgency::Ahead) == Some(Ok(()));
+            let is_wanted = saved.lock().is_worth_reading_into(room);
+            let has_started = is_wanted && saved.start_reading(Urgency::Ahead) == Some(Ok(()));
             records = lock(&self.records);
             if !has_started {
                 break;

@@ -23,4 +23,9 @@ pub(crate) trait Replica: Send {
 
     /// Settles it as soon as it can, which may leave the transfer undone.
     fn cancel(&mut self);
+
+    /// Not if the read would only start once it is waited for.
+    fn is_worth_reading_ahead(&self) -> bool {
+        true
+    }
 }

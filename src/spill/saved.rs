@@ -90,6 +90,10 @@ impl<S: Storage> State<S> {
         matches!(self.phase, Phase::Writing(_))
     }
 
+    pub(super) fn is_worth_reading_into(&self, room: usize) -> bool {
+        self.bytes <= room && matches!(&self.phase, Phase::Out(it) if it.is_worth_reading_ahead())
+    }
+
     fn is_out(&self) -> bool {
         matches!(self.phase, Phase::Out(_))
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -74,6 +75,11 @@ def check_same_when_spilled(step, share=0.5, passes=1, **options):
             found = keep(step())
         assert same_bits(found, expected)
         assert moved(block) > 0 and block.stats.peak_bytes <= limit
+
+
+def descriptors(folder):
+    links = [Path("/proc/self/fd", it) for it in os.listdir("/proc/self/fd")]
+    return [int(it.name) for it in links if it.resolve().parent == folder]
 
 
 def open_files(folder):

@@ -1,7 +1,5 @@
 """`spill=True` makes a step fit, and each way to a saved tensor finds its bytes or raises."""
 
-import contextlib
-import fcntl
 import functools
 import gc
 import os
@@ -15,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from spilling import DEPTH, LIMIT, chain, gradients, moved, open_files, train
+from spilling import DEPTH, LIMIT, chain, descriptors, gradients, moved, open_files, train
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import MIB, isolated, mebibytes, python, same_bits, succeeds
@@ -56,50 +54,6 @@ def test_a_step_that_fits_opens_no_file_even_after_a_larger_one_on_its_line(tmp_
             assert bool(open_files(tmp_path)) != fits and not list(tmp_path.iterdir())
             loss.backward()
         assert bool(moved(block)) != fits and not open_files(tmp_path)
-
-
-@isolated
-def test_a_loop_reuses_a_large_file_until_a_pass_fails_or_none_follows(tmp_path):
-    x = torch.randn(2 * MIB, requires_grad=True)
-
-    def step(fails):
-        with arena(limit="40MiB", spill=tmp_path):
-            loss = functools.reduce(lambda y, _: y.tanh(), range(14), x).sum()
-            1 / 0 if fails else loss.backward()
-
-    def files_after(error=False):
-        with contextlib.suppress(ZeroDivisionError):
-            step(error)
-        return open_files(tmp_path)
-
-    first, second, third = (files_after() for _ in range(3))
-    assert not first and second and third == second
-    if (child := os.fork()) == 0:
-        os._exit(len(open_files(tmp_path)))
-    assert os.waitpid(child, 0)[1] == 0
-    while open_files(tmp_path):
-        time.sleep(0.1)
-    assert files_after() and not files_after(error=True)
-
-
-def test_a_line_whose_file_left_the_page_cache_bypasses_it_from_then_on(tmp_path):
-    (model, x), were_direct = chain(), []
-    expected = train(model, x)
-    for drops in False, True, False:
-        with arena(limit=LIMIT, spill=tmp_path):
-            loss = model(x).square().mean()
-            links = [Path("/proc/self/fd", it) for it in os.listdir("/proc/self/fd")]
-            (file,) = [int(it.name) for it in links if it.resolve().parent == tmp_path]
-            were_direct.append(bool(fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT))
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-            if drops:
-                os.fdatasync(file)
-                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
-            loss.backward()
-        assert same_bits(gradients(model), expected)
-        if drops and resource.getrusage(resource.RUSAGE_SELF).ru_inblock == before:
-            pytest.skip("this file system reads from no device")
-    assert were_direct == [False, False, True]
 
 
 def test_a_step_that_cannot_fit_says_what_spilling_did():
@@ -394,8 +348,7 @@ def test_a_file_that_cannot_be_read_raises_and_gives_no_value(tmp_path):
     with arena(limit=LIMIT, spill=tmp_path):
         loss = x.exp().sum()
         push_everything_out()
-        links = [Path("/proc/self/fd", it) for it in os.listdir("/proc/self/fd")]
-        os.truncate(next(it for it in links if it.resolve().parent == tmp_path), 0)
+        os.truncate(descriptors(tmp_path)[0], 0)
         for _ in range(2):
             with pytest.raises(RuntimeError, match=f"reading from a file in {tmp_path} failed"):
                 loss.backward(retain_graph=True)

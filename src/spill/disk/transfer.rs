@@ -78,6 +78,11 @@ impl Replica for OnDisk {
         Ok(())
     }
 
+    /// Small ones take no room to speak of, and must not hold up the large ones behind them.
+    fn is_worth_reading_ahead(&self) -> bool {
+        self.0.may_run_ahead || self.0.extent.bytes <= LARGEST_CACHED
+    }
+
     fn finish(&mut self) -> Result<(), String> {
         loop {
             self.0.run_unless_started(Runner::Waiter);
