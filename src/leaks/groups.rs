@@ -40,8 +40,6 @@ pub(crate) struct Sighting {
     /// `None` if its bytes were allocated outside what the report covers.
     pub(crate) storage: Option<Storage>,
     pub(crate) logical_bytes: usize,
-    /// It is a tensor whose bytes cannot be told.
-    pub(crate) is_unmeasured: bool,
 }
 
 #[derive(Default)]
@@ -57,7 +55,6 @@ pub(crate) struct Group {
     pub(crate) pinned_count: usize,
     pub(crate) pinned_bytes: usize,
     pub(crate) charged_bytes: usize,
-    pub(crate) unmeasured: usize,
     /// Each storage's id, the anchor that holds it, and its direct and pinned bytes.
     pub(crate) claims: Vec<(usize, usize, usize, usize)>,
     pub(crate) birth_times: FxHashSet<u64>,
@@ -111,7 +108,6 @@ pub(crate) fn group(sightings: &[Sighting]) -> Vec<Group> {
         places.push(place);
         let group = &mut groups[place];
         group.anchors.insert(sighting.anchor);
-        group.unmeasured += usize::from(sighting.is_unmeasured);
         group.birth_times.extend(sighting.birth_time);
         // Where no arena saw the births, the last in the container stands for the newest.
         if sighting.birth_time > group.newest || group.newest.is_none() && sighting.via.is_none() {
@@ -160,7 +156,6 @@ mod tests {
             birth_time: Some(anchor as u64),
             storage: Some(Storage { id: storage, bytes: 100, charged: 100 }),
             logical_bytes,
-            is_unmeasured: false,
         }
     }
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{
-    allocator, autograd_state, cuda, graph, loan, object, observer, operands, sparse, spill,
-    tensor, weak_storage,
+    allocator, autograd_state, cuda, graph, loan, object, observer, operands, spill, tensor,
+    weak_storage,
 };
 use crate::os::library::Library;
 
@@ -32,7 +32,6 @@ pub(crate) fn load(path: &Path, torch: [u32; 2]) -> Result<(), String> {
         object::bind,
         observer::bind,
         operands::bind,
-        sparse::bind,
         spill::bind,
         tensor::bind,
         weak_storage::bind,

@@ -76,8 +76,6 @@ pub(crate) mod operands;
 pub(crate) mod operator;
 mod router;
 #[cfg(extension)]
-pub(crate) mod sparse;
-#[cfg(extension)]
 pub(crate) mod spill;
 #[cfg(extension)]
 pub(crate) mod storages;

@@ -153,67 +153,13 @@ def test_why_alive_lists_the_callers_other_names_and_native_holders():
 
 
 def test_a_difference_lists_the_tensors_whose_bytes_it_cannot_tell():
-    mine = [torch.eye(2).to_mkldnn()]
+    mine, table = [torch.eye(2).to_sparse()], nn.Embedding(4, 4, sparse=True)
     earlier = snapshot()
-    mine += [torch.eye(2).to_mkldnn(), torch.eye(2).to_mkldnn()]
+    mine += [torch.eye(2).to_sparse(), torch.eye(2).to_sparse()]
+    table(torch.arange(2)).sum().backward()
     added = snapshot() - earlier
     unmeasured = {it.holder: it.count for it in added.groups if it.is_lower_bound}
-    assert unmeasured == {"mine[2]": 2} and "cannot be told" in str(added)
-
-
-@pytest.mark.filterwarnings("ignore:Sparse .* beta")
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
-def test_a_sparse_tensor_counts_its_indices_and_values(layout):
-    with arena() as block:
-        mine = [torch.eye(100).to_sparse(layout=layout) for _ in range(3)]
-        [group] = [it for it in snapshot().groups if it.holder == "mine[2]"]
-        assert (group.count, group.total_bytes) == (3, block.stats.live_bytes)
-        assert not group.is_lower_bound
-        keep(mine)
-        assert block.stats.live_bytes == 0
-
-
-def test_a_sparse_gradient_counts_and_is_kept_with_its_parameter():
-    table, earlier = nn.Embedding(1000, 64, sparse=True), snapshot()
-    with arena() as block:
-        table(torch.arange(100)).square().sum().backward()
-        assert sizes(snapshot() - earlier, "table") == {"table.weight": block.stats.live_bytes}
-        keep(table)
-        assert block.stats.live_bytes == 0
-
-
-def test_a_sparse_tensor_that_goes_into_use_and_out_again_adds_nothing():
-    edges, weight = torch.eye(100).to_sparse(), torch.ones(100, 1, requires_grad=True)
-    idle = snapshot()
-    result = torch.sparse.mm(edges, weight)
-    in_use = snapshot()
-    assert [it.is_lower_bound for it in in_use.groups if it.holder == "edges"] == [True]
-    del result
-    assert sizes(in_use - idle, "edges") == sizes(snapshot() - in_use, "edges") == {}
-
-
-@isolated
-def test_a_snapshot_may_meet_threads_that_replace_the_parts_of_sparse_tensors():
-    def change(work):
-        while not done.is_set():
-            work()
-
-    one, table = torch.eye(64).to_sparse(), nn.Embedding(64, 8, sparse=True)
-    mine, done = [one.clone() for _ in range(3)], threading.Event()
-    jobs = [
-        lambda: mine[0].zero_().add_(one),
-        lambda: torch.add(one, one, out=mine[1]),
-        lambda: torch._foreach_copy_(mine[2:], [one]),
-        lambda: table(torch.arange(64)).sum().backward(),
-    ]
-    threads = [threading.Thread(target=change, args=[job]) for job in jobs]
-    for thread in threads:
-        thread.start()
-    reports = [snapshot() for _ in range(10)]
-    done.set()
-    for thread in threads:
-        thread.join()
-    assert all(sizes(report, "mine") for report in reports)
+    assert unmeasured == {"mine[2]": 2, "table.weight": 1} and "cannot be told" in str(added)
 
 
 def test_why_alive_says_when_only_garbage_holds_it():

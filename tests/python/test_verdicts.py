@@ -135,14 +135,9 @@ def stores_sparse_tensors(state):
     state.items.append(torch.ones(MIB // 12, device=state.device).to_sparse())
 
 
-def stores_onednn_tensors(state):
-    state.items.append(torch.ones(MIB // 4).to_mkldnn())
-
-
-@pytest.mark.parametrize("step", [stores_sparse_tensors, stores_onednn_tensors])
 @isolated
-def test_tensors_without_a_storage_that_go_with_main_have_their_holder_and_bytes(step):
-    [leak] = run_steps(step, 60).of_kind("leak")
+def test_sparse_tensors_that_go_with_main_have_their_holder_and_bytes():
+    [leak] = run_steps(stores_sparse_tensors, 60).of_kind("leak")
     assert (leak["holder"], round(size(leak) / MIB)) == ("state.items[59]", 60)
 
 

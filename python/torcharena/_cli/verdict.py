@@ -98,7 +98,7 @@ class Verdict:
             groups = [group for verdict in verdicts if (group := _group(*verdict, end))]
             last = self._unseen_sample(end, findings)
             leaks = _unseen_leaks([*self._unseen, last], groups, profile)
-        # A pile of oneDNN tensors is among both, and only the latter knows its bytes.
+        # A pile of sparse tensors is among both, and only the latter knows its bytes.
         measured = {(it.device, it.born, it.holder) for it in leaks}
         groups = [it for it in groups if (it.device, it.born, it.holder) not in measured] + leaks
         rest = last.sizes - Counter({it.device: it.total_bytes for it in leaks})

@@ -57,7 +57,6 @@ def _added(before: list[native.Finding], now: list[native.Finding]) -> Iterator[
     for found in now:
         place, figures = (found.device, found.pattern), _figures(found, old, new)
         added, lost[place] = figures - lost[place], lost[place] - figures
-        _cancel_unmeasured(added, lost[place])
         if added["bytes"] or added["nodes"] or added["unmeasured"]:
             group, pinned = _group(found), min(added["pinned_bytes"], added["bytes"])
             yield replace(
@@ -70,15 +69,6 @@ def _added(before: list[native.Finding], now: list[native.Finding]) -> Iterator[
                 graph_nodes=added["nodes"],
                 is_lower_bound=bool(added["unmeasured"]),
             )
-
-
-def _cancel_unmeasured(added: Counter[str], lost: Counter[str]) -> None:
-    """A sparse tensor cannot be measured while in use, so only one census may know its bytes."""
-    added["unmeasured"] -= min(added["unmeasured"], lost["count"])
-    if old := min(added["count"], lost["unmeasured"]):
-        count = added["count"]
-        for figure in ("bytes", "pinned_bytes", "count"):
-            added[figure] -= added[figure] * old // count
 
 
 def _sizes(findings: Iterable[native.Finding]) -> Counter[int]:

@@ -12,8 +12,8 @@ from .model import Group
 from .peak import Profile, on, total
 from .trends import LONGEST_PAUSE, SHARE_IF_ALIVE, SHARE_IF_GONE
 
-HOLDER = "<a storage, a grad_fn or native code>"
-REMEDY = "No tensor leads to these bytes. Drop what holds them when you are done with it."
+HOLDER = "<a storage, a sparse tensor, a grad_fn or native code>"
+REMEDY = "No dense tensor leads to these bytes. Drop what holds them when you are done with it."
 
 
 class Sample(NamedTuple):

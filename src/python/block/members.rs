@@ -9,11 +9,9 @@ use crate::python::cpython::{address, user_line};
 use crate::python::host::{self, callbacks};
 use crate::python::owned::{self, Handle, as_handles};
 use crate::python::reach::backward::grad_of;
-use crate::python::reach::{Reach, search, sparse_parts};
+use crate::python::reach::{Reach, search};
 use crate::python::release;
 use crate::python::tracking::{Arena, BIRTHS, hooks, profile_hooks};
-use crate::sys::sparse::Parts;
-use crate::sys::tensor::Native;
 
 pub(crate) fn keep(obj: &Bound<'_, PyAny>) {
     if !hooks::are_installed() {
@@ -23,19 +21,11 @@ pub(crate) fn keep(obj: &Bound<'_, PyAny>) {
     profile_hooks::before_keeping(obj.py(), &found.tensors);
     found.objects().for_each(|object| BIRTHS.write(obj.py()).keep(address(object)));
     for (tensor, facts) in found.tensors.iter().filter_map(|it| Some((it, host::facts(it)?))) {
-        host::native(tensor).inspect(|&it| leave_accounts(obj.py(), it, 0));
-        grad_of(tensor, &facts).inspect(|&grad| leave_accounts(obj.py(), grad, 1));
+        facts.with_charge(Charge::leave_account);
+        grad_of(tensor, &facts).map(|grad| grad.facts().with_charge(Charge::leave_account));
     }
     for handle in as_handles(&found.handles) {
         handle.with_charge(Charge::leave_account);
-    }
-}
-
-/// `holders` is as for [`sparse_parts`].
-fn leave_accounts(py: Python<'_>, tensor: Native<'_>, holders: usize) {
-    let parts = sparse_parts(py, tensor, holders);
-    for dense in parts.iter().flat_map(Parts::iter).chain([tensor]) {
-        dense.facts().with_charge(Charge::leave_account);
     }
 }
 

@@ -34,6 +34,12 @@ pub(super) fn describe<'py>(
     let named = walk.nodes.iter().filter(|node| node.via.is_none());
     let named: FxHashMap<_, _> =
         named.filter_map(|it| Some((host::facts(&it.object)?.id, &it.object))).collect();
+    let mut unmeasured = FxHashMap::<_, usize>::default();
+    for node in walk.nodes.iter().filter(|it| is_subject(address(&it.object))) {
+        if host::facts(&node.object).is_some_and(|it| it.storage == 0) {
+            *unmeasured.entry(node.anchor).or_default() += 1;
+        }
+    }
     // An anchor's nodes count once: in its largest group on its own device.
     let mut counted = FxHashSet::default();
 
@@ -77,7 +83,7 @@ pub(super) fn describe<'py>(
             pinned_bytes: group.pinned_bytes,
             charged_bytes: group.charged_bytes,
             graph_nodes,
-            unmeasured: group.unmeasured,
+            unmeasured: group.anchors.iter().filter_map(|it| unmeasured.remove(it)).sum(),
             storages: Vec::new(),
             holder: path(walk, group.example),
             pattern: group.holder,

@@ -20,7 +20,6 @@ use crate::python::owned::Handle;
 use crate::python::reach::training;
 use crate::python::tracking::{Arena, BIRTHS, Births, Purpose, Record, Site};
 use crate::sys::graph::next_sequence;
-use crate::sys::tensor::Native;
 use crate::sys::weak_storage::WeakStorage;
 
 /// Whose tensors the census is about.
@@ -105,17 +104,11 @@ pub(crate) fn take<'py>(
     let (mut patterns, mut devices) = (Patterns::new(&walk), DeviceNames::default());
     let (mut sightings, mut weak) = (Vec::new(), Vec::new());
     for (index, node) in walk.nodes.iter().enumerate() {
-        let mut sight = |dense: Option<Native>| {
-            let Some(sighting) = census.sighting(&walk, index, dense, &BIRTHS.read(py)) else {
-                return;
-            };
-            let (holder, device) = (patterns.of(sighting.anchor), devices.of(&node.object));
-            sightings.push(Sighting { holder, device, ..sighting });
-            weak.extend(dense.filter(|_| storages.is_some()).and_then(WeakStorage::of));
-        };
-        match walk.sparse_parts(node) {
-            Some(parts) => parts.iter().map(Some).for_each(sight),
-            None => sight(host::native(&node.object)),
+        let Some(sighting) = census.sighting(&walk, index, &BIRTHS.read(py)) else { continue };
+        let (holder, device) = (patterns.of(sighting.anchor), devices.of(&node.object));
+        sightings.push(Sighting { holder, device, ..sighting });
+        if storages.is_some() {
+            weak.extend(host::native(&node.object).and_then(WeakStorage::of));
         }
     }
 
@@ -192,20 +185,12 @@ impl Census<'_, '_> {
         }
     }
 
-    /// `dense` is the node's tensor, or a part of it if it is sparse. The holder and the device are
-    /// left for the caller, who holds no borrow of `births`.
-    fn sighting(
-        &self,
-        walk: &Walk,
-        index: usize,
-        dense: Option<Native>,
-        births: &Births,
-    ) -> Option<Sighting> {
+    /// Its holder and its device are left for the caller, who holds no borrow of `births`.
+    fn sighting(&self, walk: &Walk, index: usize, births: &Births) -> Option<Sighting> {
         let node = &walk.nodes[index];
         let (object, anchor) = (&node.object, &walk.nodes[node.anchor].object);
         let is_wanted = self.wanted.contains(&address(object));
-        let facts = dense.map(Native::facts);
-        let (paid, storage, logical_bytes) = match &facts {
+        let (paid, storage, logical_bytes) = match host::facts(object) {
             Some(facts) if is_wanted || node.via.is_some() => {
                 let charge = facts.with_charge(|it| (self.subject.pays(it), it.bytes()));
                 let (paid, charged) = (charge.map(|it| it.0), charge.map_or(0, |it| it.1));
@@ -253,7 +238,6 @@ impl Census<'_, '_> {
             birth_time,
             storage,
             logical_bytes,
-            is_unmeasured: facts.is_some_and(|it| it.storage == 0),
         })
     }
 }

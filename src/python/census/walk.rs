@@ -11,10 +11,9 @@ use crate::os::thread_exit::ParkOnExit;
 use crate::python::cpython::{address, can_refer, class_name, each_referent, is_a, namespaces_of};
 use crate::python::host::{self, host};
 use crate::python::reach::backward::grad_of;
-use crate::python::reach::{GraphNode, Graphs, sparse_parts};
+use crate::python::reach::{GraphNode, Graphs};
 use crate::spill::Onlooker;
 use crate::sys::object::to_python;
-use crate::sys::sparse::Parts;
 
 #[derive(Clone)]
 pub(super) struct Node<'py> {
@@ -226,16 +225,6 @@ impl<'py> Walk<'py> {
             Node { object: object.clone(), parent, link, anchor, via, sequence, graph_node: None };
         target.map_or(&mut self.nodes, |target| &mut target.arrivals).push(node);
         true
-    }
-
-    /// The indices and values, if the node is a sparse tensor that no other thread can be changing.
-    pub(super) fn sparse_parts(&self, node: &Node<'py>) -> Option<Parts> {
-        let (tensor, parent) = (host::native(&node.object)?, &self.nodes[node.parent].object);
-        if node.link == Some(Via::Grad) {
-            // A backward pass may have started since the walk came by.
-            return sparse_parts(self.py, grad_of(parent, &host::facts(parent)?)?, 1);
-        }
-        sparse_parts(self.py, tensor, node.link.map_or(0, |_| 1))
     }
 
     /// The node, then each one above it.

@@ -53,7 +53,7 @@ pub(crate) struct Finding {
     /// How much of its direct and pinned bytes an arena was charged for.
     pub(crate) charged_bytes: usize,
     pub(crate) graph_nodes: usize,
-    /// How many of its tensors have no storage to measure, as oneDNN ones do not.
+    /// How many of its tensors have no storage to measure, as sparse and oneDNN ones do not.
     pub(crate) unmeasured: usize,
     /// For a snapshot: each storage's id, its holder's number, and its direct and pinned bytes.
     pub(crate) storages: Vec<(usize, usize, usize, usize)>,

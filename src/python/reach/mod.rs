@@ -6,13 +6,11 @@
 pub(crate) mod backward;
 mod saved;
 mod search;
-mod sparse;
 pub(crate) mod training;
 mod variables;
 
 pub(crate) use saved::{GraphNode, Graphs};
 pub(crate) use search::{Found, Reach, attribute_dict, search, search_all};
-pub(crate) use sparse::sparse_parts;
 pub(crate) use variables::{
     Variable, globals_of_users_modules, named, operands_of_other_threads, variables,
 };

@@ -10,7 +10,6 @@
 #include "loan.cpp"
 #include "observer.cpp"
 #include "operands.cpp"
-#include "sparse.cpp"
 #include "spill.cpp"
 #include "tensor.cpp"
 #include "tombstone.cpp"
