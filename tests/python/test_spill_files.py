@@ -111,3 +111,14 @@ def test_huge_pages_for_a_device_keep_their_values_and_go_with_trim(tmp_path):
             assert same_bits(torch.autograd.grad(loss, x), expected)
     trim()
     assert huge_bytes() - before < 4 * MIB
+
+
+@isolated
+def test_a_process_that_can_open_no_more_files_is_told_so(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(OSError, match="Too many open files"):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            arena(limit=LIMIT, spill=tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -33,9 +33,7 @@ pub(super) fn spill(value: Option<&Bound<'_, PyAny>>, has_limit: bool) -> PyResu
 fn usable(value: &Bound<'_, PyAny>, folder: PathBuf) -> PyResult<PathBuf> {
     let tried = path::absolute(&folder).and_then(|it| tempfile::tempfile_in(&it).map(|_| it));
     tried.or_else(|error| {
-        // `tempfile` wraps the system's error, and keeps only its kind.
-        let text =
-            format!("spill={} is not a folder that takes a file: {}", value.repr()?, error.kind());
+        let text = format!("spill={} is not a folder that takes a file: {error}", value.repr()?);
         Err(match PyErr::from(error).get_type(value.py()) {
             class if class.is_subclass_of::<PyOSError>()? => PyErr::from_type(class, text),
             _ => PyOSError::new_err(text),
