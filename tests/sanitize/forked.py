@@ -64,8 +64,11 @@ def run(test, arguments, seconds):
             return Outcome.HUNG, 0
         time.sleep(0.1)
     code, used = os.waitstatus_to_exitcode(ended[1]), ended[2].ru_utime + ended[2].ru_stime
-    if code in (-signal.SIGKILL, -signal.SIGXCPU) and used > 0.9 * seconds:
+    # The limit goes by clock ticks, which on a busy machine can stray far from the time used.
+    if code in (-signal.SIGKILL, -signal.SIGXCPU) and used > seconds / 2:
         return Outcome.STOPPED, used
+    if code < 0:
+        print(f"It died of {signal.Signals(-code).name}.", flush=True)
     return {0: Outcome.PASSED, MEMCHECK_FOUND: Outcome.MEMORY_ERROR}.get(code, Outcome.FAILED), used
 
 
