@@ -151,7 +151,7 @@ class Finding:
     last_birth: int
     is_state: bool
     is_excused: bool
-    is_traced: bool
+    is_fake: bool
     is_bounded: bool
     is_one_forward: bool
     is_made_anew: bool

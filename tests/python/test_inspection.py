@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from support import MIB, isolated, program, succeeds
-from torcharena import Report, arena, keep, snapshot, why_alive
+from torcharena import LeakError, Report, arena, keep, leak_check, snapshot, why_alive
 
 
 @pytest.fixture
@@ -178,3 +178,10 @@ def test_why_alive_says_when_only_garbage_holds_it():
 def test_why_alive_takes_only_a_tensor_or_a_module(thing):
     with pytest.raises(TypeError, match="a tensor or a module"):
         why_alive(thing)
+
+
+def test_a_real_tensor_that_is_stored_on_a_fake_one_is_a_leak():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(1)
+    with pytest.raises(LeakError, match=r"fake\.note"), leak_check():
+        fake.note = torch.ones(1000)

@@ -19,11 +19,13 @@ def census_is_due() -> None:
 
 
 def survivors(found: native.Finding) -> Group:
+    holder = found.holder or ""
+    # Tracing leaves fake tensors in torch's caches. They have no memory, but may know their value.
+    is_known_value = holder.startswith("torch._") and holder.endswith(".constant")
+    is_traced = is_known_value or (found.is_fake and not found.charged_bytes)
     # `gc.collect()` does nothing while another thread collects.
-    is_garbage = (found.holder or "").startswith("<garbage cycle>")
-    # Tracing leaves fake tensors in torch's caches.
-    is_harmless = is_garbage or found.is_traced
-    kind: Kind = "state" if found.is_state else "live" if is_harmless else "leak"
+    is_garbage = holder.startswith("<garbage cycle>")
+    kind: Kind = "state" if found.is_state else "live" if is_traced or is_garbage else "leak"
     return Group.of(found, kind)
 
 

@@ -101,7 +101,7 @@ pub(super) fn describe<'py>(
             last_birth: births.iter().copied().max().unwrap_or(0),
             is_state: group.is_state,
             is_excused,
-            is_traced: is_traced(walk, group),
+            is_fake: matches!(&*class_name(&example.object), "FakeTensor" | "FunctionalTensor"),
             is_bounded: collection.is_some_and(|it| it.is_bounded),
             is_one_forward: weights >= LEAK_PASSES && uses.values().all(|&uses| uses < LEAK_PASSES),
             is_made_anew: birth_time(&example.object) >= births.iter().copied().max(),
@@ -110,16 +110,6 @@ pub(super) fn describe<'py>(
         }
     };
     groups.iter().map(finding).collect()
-}
-
-/// A fake tensor has no memory, but may know its value, which is then a real tensor.
-fn is_traced(walk: &Walk, group: &Group) -> bool {
-    let is_fake = |node: usize| {
-        matches!(&*class_name(&walk.nodes[node].object), "FakeTensor" | "FunctionalTensor")
-    };
-    // Its `__dict__` may lie between the two.
-    let is_value = walk.ancestry(group.example).skip(1).take(2).any(is_fake);
-    is_value || (is_fake(group.example) && group.charged_bytes == 0)
 }
 
 fn is_excused(record: &Record) -> bool {

@@ -83,8 +83,8 @@ pub(crate) struct Finding {
     pub(crate) is_state: bool,
     /// It was kept, or the leak watch has already warned of the arena that made it.
     pub(crate) is_excused: bool,
-    /// The newest member is a fake tensor, which the compiler traces with, or the value of one.
-    pub(crate) is_traced: bool,
+    /// The newest member is one that the compiler traces with, which has a device but no memory.
+    pub(crate) is_fake: bool,
     /// Its container stops growing by itself.
     pub(crate) is_bounded: bool,
     /// Its graph uses each of many weights only a few times, as one forward pass does.
