@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -77,17 +76,13 @@ def check_same_when_spilled(step, share=0.5, passes=1, **options):
         assert moved(block) > 0 and block.stats.peak_bytes <= limit
 
 
-def descriptors(folder):
-    links = [Path("/proc/self/fd", it) for it in os.listdir("/proc/self/fd")]
-    return [int(it.name) for it in links if it.resolve().parent == folder]
-
-
 def open_files(folder):
-    targets = []
+    """Their names, by descriptor."""
+    targets = {}
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
-            targets.append(os.readlink(f"/proc/self/fd/{name}"))
-    return [target for target in targets if target.startswith(f"{folder}/")]
+            targets[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return {file: target for file, target in targets.items() if target.startswith(f"{folder}/")}
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from spilling import DEPTH, LIMIT, chain, descriptors, gradients, moved, open_files, train
+from spilling import DEPTH, LIMIT, chain, gradients, moved, open_files, train
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import MIB, isolated, mebibytes, python, same_bits, succeeds
@@ -348,7 +348,7 @@ def test_a_file_that_cannot_be_read_raises_and_gives_no_value(tmp_path):
     with arena(limit=LIMIT, spill=tmp_path):
         loss = x.exp().sum()
         push_everything_out()
-        os.truncate(descriptors(tmp_path)[0], 0)
+        os.truncate(min(open_files(tmp_path)), 0)
         for _ in range(2):
             with pytest.raises(RuntimeError, match=f"reading from a file in {tmp_path} failed"):
                 loss.backward(retain_graph=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from spilling import LIMIT, chain, descriptors, gradients, open_files, train
+from spilling import LIMIT, chain, gradients, open_files, train
 
 from support import MIB, isolated, same_bits
 from torcharena import arena, trim
@@ -66,7 +66,7 @@ def test_a_line_whose_file_left_the_page_cache_bypasses_it_from_then_on(tmp_path
     for drops in False, True, False:
         with arena(limit=LIMIT, spill=tmp_path):
             loss = model(x).square().mean()
-            (file,) = descriptors(tmp_path)
+            (file,) = open_files(tmp_path)
             were_direct.append(bool(fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT))
             before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
             if drops:
@@ -93,7 +93,7 @@ def test_a_large_loop_that_has_every_core_writes_a_file_on_each_and_survives_a_f
                     large_loss(x)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
             loss = large_loss(x)
-            counts.append(len(descriptors(tmp_path)))
+            counts.append(len(open_files(tmp_path)))
             assert same_bits(torch.autograd.grad(loss, x), expected)
     assert counts == [1] + [len(cores)] * 3
 
@@ -106,7 +106,7 @@ def test_huge_pages_for_a_device_keep_their_values_and_go_with_trim(tmp_path):
     for _ in range(3):
         with arena(limit="41MiB", spill=tmp_path):
             loss = large_loss(x)
-            for file in descriptors(tmp_path):
+            for file in open_files(tmp_path):
                 drop_from_page_cache(file)
             assert same_bits(torch.autograd.grad(loss, x), expected)
     trim()
