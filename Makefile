@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 STEPS ?= 1000000
 SECONDS ?= 1200
-PROFILE ?= release
+PROFILE ?= extension
 # What `make test-matrix` runs: a Python, a torch, and the core files, the CUDA tests or the rest.
 MATRIX ?= 3.11/2.10/core 3.11/2.11/whole 3.11/2.12/core 3.11/2.13/core 3.11/2.14/core \
 	3.11/2.15/whole 3.11/2.16/whole 3.12/2.16/core 3.13/2.16/core 3.14/2.16/core \
@@ -20,13 +20,13 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VIRTUAL_ENV)/bin
 PY := $(BIN)/python
 DATA := target/example-data
-SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src extension -type f)
+SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src crates -type f)
 MATRIX_PYTHONS := $(sort $(foreach cell,$(MATRIX),$(firstword $(subst /, ,$(cell)))))
 EXAMPLE_SOURCES := $(wildcard examples/sparse_solve/*.toml examples/sparse_solve/src/*)
 
-.PHONY: setup demo test test-rust test-python test-cuda test-slow test-matrix test-wheels \
+.PHONY: setup demo docs test test-rust test-python test-cuda test-slow test-matrix test-wheels \
 	show-matrix test-pythons test-install lint lint-workflows bench bench-rust sanitize soak \
-	stress example-digits example-resnet18
+	stress sweep example-digits example-resnet18
 
 setup: $(VENV)/.dependencies $(VENV)/.torcharena
 
@@ -54,6 +54,7 @@ $(VENV)/.sparse_solve: $(VENV)/.dependencies $(SOURCES) $(EXAMPLE_SOURCES)
 	touch $@
 
 demo: $(VENV)/.torcharena
+	$(PY) examples/container.py
 	$(PY) examples/digits.py
 	$(PY) examples/fit.py
 	$(PY) benches/compare.py --sides stock,arena --rounds 1 fragmenting large-activations
@@ -61,9 +62,10 @@ demo: $(VENV)/.torcharena
 test: test-rust test-python
 
 test-rust: $(VENV)/.dependencies
-	cargo test --locked --package torcharena-extension
-	cargo test --locked
-	cargo test --locked --release
+	cargo test --locked --package torcharena-core --package torcharena-torch
+	cargo test --locked --package torcharena-python
+	cargo test --locked --package torcharena
+	cargo test --locked --package torcharena --release
 	cargo test --locked --package compile_fail
 
 test-python: setup $(VENV)/.sparse_solve
@@ -72,7 +74,7 @@ test-python: setup $(VENV)/.sparse_solve
 # On a GPU if there is one, and otherwise on a test double of CUDA.
 test-cuda: setup
 	tests/cuda/with-cuda $(PY) -m pytest tests/cuda
-	tests/cuda/with-cuda cargo test --locked --test devices -- --ignored
+	tests/cuda/with-cuda cargo test --locked --package torcharena --test devices -- --ignored
 
 # These download models from huggingface.co, or compile with Inductor.
 test-slow: setup $(VENV)/.sparse_solve example-digits example-resnet18
@@ -97,13 +99,16 @@ test-install: wheel
 
 lint: setup
 	cargo fmt --all --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --package torcharena --all-targets -- -D warnings
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --features interop,tch/doc-only
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --package torcharena --no-deps --features interop,tch/doc-only
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(PY) -m mypy.stubtest torcharena._native
+
+docs: $(VENV)/.dependencies
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint-workflows: $(DOWNLOADS)/actionlint/bin/actionlint
 	PATH="$(<D):$$PATH" actionlint
@@ -115,6 +120,7 @@ bench: setup
 	$(PY) benches/overhead.py
 	tests/cuda/with-cuda $(PY) benches/device_overhead.py
 	$(PY) benches/scaling.py
+	$(PY) benches/paging.py
 	$(PY) benches/spilling.py
 	$(PY) benches/profiling.py
 	$(PY) benches/serving.py
@@ -132,10 +138,13 @@ soak: setup
 stress: setup
 	$(PY) tests/stress/run.py --seconds $(SECONDS)
 
+sweep: setup
+	$(PY) tests/python/sweep.py
+
 example-digits: setup
 	$(PY) examples/export_for_rust.py digits $(DATA)
-	cargo run --locked --release --example digits $(DATA)/digits.csv
+	cargo run --locked --package torcharena --release --example digits $(DATA)/digits.csv
 
 example-resnet18: setup
 	$(PY) examples/export_for_rust.py resnet18 $(DATA)
-	cargo run --locked --release --example resnet18 $(DATA)
+	cargo run --locked --package torcharena --release --example resnet18 $(DATA)

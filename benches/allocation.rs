@@ -6,8 +6,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use torcharena::__private::bare;
 use torcharena::{Device, Kind, scope, tch};
+use torcharena_core::pool::bare;
 
 const SIZES: [usize; 7] = [64, 1 << 10, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
 const ALIGNMENT: usize = 64;

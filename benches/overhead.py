@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import re
@@ -23,11 +24,20 @@ def timer(statement, **names):
     return timeit.Timer(statement, "x = torch.ones(4)", globals={"torch": torch, **names})
 
 
-def serve_stock(pipe):
-    """Stock PyTorch needs a process in which no arena has ever opened."""
+def serve(pipe, modules):
+    for name in modules:
+        importlib.import_module(name)
     add = timer("x + x")
     while pipe.recv():
         pipe.send(add.timeit(REPEATS))
+
+
+def in_another_process(*modules):
+    """Times `x + x` where these were imported, and no arena has ever opened."""
+    pipe, other_end = multiprocessing.Pipe()
+    context = multiprocessing.get_context("fork")
+    context.Process(target=serve, args=(other_end, modules), daemon=True).start()
+    return lambda: pipe.send(True) or pipe.recv()
 
 
 def in_turn(*samplers):
@@ -44,9 +54,7 @@ def show(title, numerators, denominators):
 def small_costs():
     # On one core, since two cores of a shared machine need not run at one speed.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    pipe, other_end = multiprocessing.Pipe()
-    stock = multiprocessing.get_context("fork").Process(target=serve_stock, args=(other_end,))
-    stock.start()
+    stock, imported = in_another_process(), in_another_process("torcharena")
     from torcharena import arena
 
     def run(statement, scope=contextlib.nullcontext):
@@ -58,8 +66,9 @@ def small_costs():
 
         return sample
 
-    plain, inside, outside, no_grad, empty, bound, releasing = in_turn(
-        lambda: pipe.send(True) or pipe.recv(),
+    plain, bare, inside, outside, no_grad, empty, bound, releasing = in_turn(
+        stock,
+        imported,
         run("x + x", arena),
         run("x + x"),
         run("with torch.no_grad(): pass"),
@@ -67,9 +76,9 @@ def small_costs():
         run("y = x + x"),
         run("with arena(): y = x + x"),
     )
-    pipe.send(False)
+    show("x + x after a bare import / stock", bare, plain)
     show("x + x in an arena / stock", inside, plain)
-    show("x + x outside arenas / stock", outside, plain)
+    show("x + x outside arenas, once one has opened / stock", outside, plain)
     show("empty arena / no_grad", empty, no_grad)
     show(
         "arena that releases one tensor / no_grad",

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import os
 import random
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ RUN = [sys.executable, "-m", "torcharena", "run"]
 SIDES = ["plain", "arena", "profile", "run", "memray", "torch.profiler"]
 # The first step of a turn is not timed, since a pool that waited has returned its pages.
 STEPS_A_TURN = 2
+WORKERS = 4
 # Over the last nine tenths of a long run, it may gain this much.
 MOST_GROWTH = 2 * MIB
 
@@ -35,6 +37,20 @@ def block_for(side):
     return contextlib.nullcontext()
 
 
+class Images:
+    """Decodes nothing, but makes each image as a real data set would."""
+
+    def __len__(self):
+        return 1 << 20
+
+    def __getitem__(self, index):
+        import numpy
+        import torch
+
+        pixels = numpy.random.default_rng(index).integers(256, size=(3, 224, 224), dtype="uint8")
+        return torch.from_numpy(pixels).float() / 255
+
+
 def train_on_request(side, batch):
     """For each line of input, takes a step and prints its seconds and its loss."""
     import timm
@@ -42,11 +58,12 @@ def train_on_request(side, batch):
 
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    model, x = timm.create_model("resnet50"), torch.randn(batch, 3, 224, 224)
+    model = timm.create_model("resnet50")
+    batches = iter(torch.utils.data.DataLoader(Images(), batch, num_workers=WORKERS))
     optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
 
     def step():
-        loss = model(x).square().mean()
+        loss = model(next(batches)).square().mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -91,7 +108,8 @@ def compare(sides, rounds, batch):
                 raise SystemExit(f"The sides got different losses: {losses}")
 
     plain = seconds["plain"]
-    print(f"\nResNet-50, batch {batch}: the plain step takes {statistics.median(plain):.2f} s")
+    median = statistics.median(plain)
+    print(f"\nResNet-50, batch {batch}, {WORKERS} workers: the plain step takes {median:.2f} s")
     print("| Side | Time, median | Quartiles | Time, all steps |\n|---|---|---|---|")
     for side in sides:
         ratios = [a / b for a, b in zip(seconds[side], plain, strict=True)]
@@ -101,7 +119,7 @@ def compare(sides, rounds, batch):
 
 
 def train_for_long(steps):
-    """Prints the process's anonymous memory after each tenth of the steps."""
+    """Prints the anonymous memory of the process and its supervisor after each tenth."""
     import torch
     from torch import nn
 
@@ -112,8 +130,8 @@ def train_for_long(steps):
             model(torch.randn(4, 8)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        status = Path("/proc/self/status").read_text()
-        print(int(status.split("RssAnon:")[1].split()[0]) * 1024)
+        texts = (Path(f"/proc/{pid}/status").read_text() for pid in (os.getpid(), os.getppid()))
+        print(sum(int(text.split("RssAnon:")[1].split()[0]) * 1024 for text in texts))
 
 
 def watch_for_long(steps):

@@ -1,6 +1,7 @@
 """The CPU time of ten times a job, as a multiple of the job's. About 10 means a linear cost."""
 
 import argparse
+import contextlib
 import gc
 import multiprocessing
 import queue
@@ -10,14 +11,16 @@ import statistics
 import sys
 import threading
 import time
+import types
 from pathlib import Path
 
 import torch
 
-from torcharena import arena, own
+from torcharena import Budget, arena, keep, own
 
 TRIES, ENOUGH_SECONDS, PATIENCE = 5, 2, 60
 cpu = time.thread_time
+STORED = []
 
 
 def closing_handles(count):
@@ -26,6 +29,61 @@ def closing_handles(count):
     for handle in handles:
         handle.close()
     return cpu() - start
+
+
+def closing_models_whose_weights_are_listed(count):
+    handles = [own(torch.nn.Linear(2, 2)) for _ in range(count)]
+    weights = [it.value.weight for it in handles]
+    start = cpu()
+    for handle in handles:
+        handle.close()
+    return cpu() - start
+
+
+def closing_models_that_an_object_lists(count):
+    server = types.SimpleNamespace(models=[torch.nn.BatchNorm1d(2) for _ in range(count)])
+    server.handles = [own(it) for it in server.models]
+    start = cpu()
+    for handle in server.handles:
+        handle.close()
+    return cpu() - start
+
+
+def closing_models_with_optimizers(count):
+    handles = [own(torch.nn.Linear(2, 2)) for _ in range(count)]
+    optimizers = [torch.optim.SGD(it.value.parameters()) for it in handles]
+    start = cpu()
+    for handle in handles:
+        handle.close()
+    return cpu() - start
+
+
+def releasing_all_beside_a_carried_graph(count):
+    weight, state = torch.ones(1, requires_grad=True), torch.ones(1)
+    start = cpu()
+    for _ in range(count):
+        with arena(release="all"):
+            stored = [torch.ones(1)]
+            state = keep(state * weight + stored[0])
+            STORED[:] = stored
+    return cpu() - start
+
+
+def nesting(count, make):
+    start, held = cpu(), []
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(make())
+            held += keep([torch.empty(2), torch.empty(1 << 15)])
+    return cpu() - start
+
+
+def nested_budgets(count):
+    return nesting(count, lambda: Budget("1TiB"))
+
+
+def nested_limits(count):
+    return nesting(count, lambda: arena(limit="1TiB"))
 
 
 def freeing_a_recurrent_graph(count):
@@ -106,6 +164,12 @@ def freshly_compiled_code(count):
 
 JOBS = {
     closing_handles: 500,
+    closing_models_whose_weights_are_listed: 200,
+    closing_models_that_an_object_lists: 200,
+    closing_models_with_optimizers: 200,
+    releasing_all_beside_a_carried_graph: 200,
+    nested_budgets: 1000,
+    nested_limits: 1000,
     freeing_a_recurrent_graph: 3000,  # too large for the CPU's cache, as its tenfold is
     closing_on_another_thread: 1000,
     arena_lines_in_one_module: 100,
@@ -139,7 +203,7 @@ def measure(job, count):
 
 def measure_apart(job, count):
     """In a process of its own, so that a crash stops no other job. Says whether it finished."""
-    print(f"{job.__name__.replace('_', ' '):<30}", end="", flush=True)
+    print(f"{job.__name__.replace('_', ' '):<42}", end="", flush=True)
     process = multiprocessing.get_context("fork").Process(target=measure, args=(job, count))
     process.start()
     process.join()

@@ -2,12 +2,9 @@
 
 import argparse
 import contextlib
-import ctypes
 import hashlib
-import os
 import random
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +13,7 @@ import torch
 from torcharena import arena
 
 MIB = 1 << 20
-SIDES = "checkpointing", "spill", "spill-uncached", "spill-unlearned", "spill-unneeded"
+SIDES = "checkpointing", "spill", "spill-unneeded"
 # Each turn also has a first step that is not timed, since another side has had its pages.
 STEPS_A_TURN = 2
 
@@ -47,21 +44,9 @@ def bytes_read_from_disk():
     return int(Path("/proc/self/io").read_text().split("\nread_bytes:")[1].split()[0])
 
 
-def drop_from_page_cache(folder):
-    """As the kernel would with no memory to spare. Unlike `fsync`, it flushes no device's cache."""
-    whole_file, write_and_wait = (ctypes.c_int64(0),) * 2, 7
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if link.readlink().parent == Path(folder):
-                ctypes.CDLL(None).sync_file_range(int(link.name), *whole_file, write_and_wait)
-                os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def train(block, forward, before_backward):
+def train(block, forward):
     with block:
-        loss = forward().square().mean()
-        before_backward()
-        loss.backward()
+        forward().square().mean().backward()
 
 
 def own_copy(function, name):
@@ -75,12 +60,12 @@ class Training:
         self.model, self.forward, self.set_checkpointing = make()
         self.step(contextlib.nullcontext())  # allocates the gradients
 
-    def step(self, block, run=train, before_backward=lambda: None):
+    def step(self, block, run=train):
         """Returns the seconds that it took."""
         self.model.zero_grad(set_to_none=False)
         torch.manual_seed(0)
         start = time.perf_counter()
-        run(block, self.forward, before_backward)
+        run(block, self.forward)
         return time.perf_counter() - start
 
     def digest(self):
@@ -105,16 +90,13 @@ class Training:
         return high
 
 
-def compare(name, training, rounds, wanted, folder):
+def compare(name, training, rounds, wanted):
     training.step(plain := arena())
     peak, expected = plain.stats.peak_bytes, training.digest()
     sides = {
         "plain": arena,
         "checkpointing": arena,
         "spill": lambda: arena(limit=peak // 4, spill=True),
-        "spill-uncached": lambda: arena(limit=peak // 4, spill=folder),
-        # A pass whose limit is new learns nothing from the last.
-        "spill-unlearned": lambda: arena(limit=peak // 4 - random.randrange(1, 4096), spill=True),
         "spill-unneeded": lambda: arena(limit=peak * 2, spill=True),
     }
     sides = {side: make for side, make in sides.items() if side == "plain" or side in wanted}
@@ -123,13 +105,13 @@ def compare(name, training, rounds, wanted, folder):
 
     def step(side):
         block, before = sides[side](), bytes_read_from_disk()
-        taken = training.step(block, steps[side], lambda: drop_from_page_cache(folder))
+        taken = training.step(block, steps[side])
         last[side] = block, bytes_read_from_disk() - before
         if side != "checkpointing" and training.digest() != expected:
             raise SystemExit(f"{name} got other gradients under {side}")
         return taken
 
-    for side in sides.keys() & {"spill", "spill-uncached"}:
+    for side in sides.keys() & {"spill"}:
         step(side)  # a line's first pass learns what has to move
     for _ in range(rounds):
         for side in random.sample(list(sides), len(sides)):
@@ -164,9 +146,8 @@ def main():
     parser.add_argument("--sides", default=everything, help=everything)
     options = parser.parse_args()
     torch.set_num_threads(2)
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        for name in options.models:
-            compare(name, Training(models[name]), options.rounds, options.sides.split(","), folder)
+    for name in options.models:
+        compare(name, Training(models[name]), options.rounds, options.sides.split(","))
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ def create_app(load: Callable[[], torch.nn.Module], each: str, total: str) -> Fa
 
     @app.post("/bulk")
     async def bulk(texts: Texts, request: Request) -> list[list[float]]:
-        """As /embed, one request at a time. An executor inherits no context, hence `bind`."""
+        """As /embed, one request at a time. The job may outlive a cancelled one, hence `bind`."""
         job = everyone.bind(request.state.budget.bind(embeddings))
         return (await asyncio.wrap_future(bulk_pool.submit(job, texts))).tolist()
 

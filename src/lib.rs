@@ -19,28 +19,14 @@
 //!
 //! With the `interop` feature, an [`Operator`] can be called from Python on ordinary tensors.
 
-mod budget;
+#![warn(missing_docs)]
+
 mod handles;
-mod os;
-mod pool;
-mod scope;
-mod sys;
 
-#[cfg(feature = "interop")]
-pub use handles::call_from_python;
-pub use handles::{
-    BorrowedModel, Element, Error, Handles, Layer, Model, Operator, Optimizer, Resource, Result,
-    Scope, Sendable, Shared, SharedModel, Tensor, Unshareable, manual_seed, no_grad, scope,
-    scope_with_limit, scope_with_limits, trim,
-};
-pub use scope::Stats;
+pub use handles::*;
 pub use tch::{self, Device, Kind};
-
-/// For this crate's benchmarks. It may change in any release.
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::pool::bare;
-}
+pub use torcharena_core::pager::Paging;
+pub use torcharena_core::scope::Stats;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]

@@ -37,23 +37,25 @@ fn each_device_has_its_own_count_and_limit() -> Result<()> {
         drop((held, small));
         on(s, GPU, 3 * MIB).map(drop)
     })?;
-    scope_with_limit(MIB, |s| (0..3).map(|_| on(s, GPU, MIB)).collect::<Result<Vec<_>>>().map(drop))
+    let refused = scope_with_limit(MIB, |s| on(s, GPU, 2 * MIB).map(drop));
+    assert!(matches!(refused, Err(Error::OutOfMemory(_))));
+    Ok(())
 }
 
 #[test]
 #[ignore = "needs CUDA"]
 fn nested_limits_all_apply_and_bytes_follow_their_handles() -> Result<()> {
     load_cuda();
-    scope_with_limits(&[(GPU, 3 * MIB)], |s| {
+    scope_with_limits(&[(GPU, 6 * MIB)], |s| {
         let (escaped, _kept) = s.nested_with_limits(&[(GPU, 8 * MIB)], |inner| {
-            assert!(matches!(on(inner, GPU, 4 * MIB), Err(Error::OutOfMemory(_))));
+            assert!(matches!(on(inner, GPU, 7 * MIB), Err(Error::OutOfMemory(_))));
             let kept = inner.keep(on(inner, GPU, 3 * MIB)?);
             std::mem::forget(on(inner, GPU, MIB)?);
             Ok((inner.escape(on(inner, GPU, 2 * MIB)?), kept))
         })?;
-        assert_eq!(live(s, GPU)?, 2 * MIB);
+        assert_eq!(live(s, GPU)?, 5 * MIB);
         drop(escaped);
-        assert_eq!(live(s, GPU)?, 0);
+        assert_eq!(live(s, GPU)?, 3 * MIB);
         let refused = s.nested_with_limits(&[(GPU, MIB)], |it| on(it, GPU, 2 * MIB).map(drop));
         assert!(matches!(refused, Err(Error::OutOfMemory(_))));
         Ok(())

@@ -33,7 +33,7 @@ if find unpacked -name '*.so*' | grep -vE '/(_native\.[^/]*|adapters/torch-[0-9.
   grep -iE '\(NEEDED\).*(cuda|cublas|cudnn)|\((RPATH|RUNPATH)\)' links; then
   fail "The wheel has a library, a link to CUDA or a path that it should not have."
 fi
-diff --recursive "$checkout/src/sys/shim" unpacked/torcharena/_loader/shim ||
+diff --recursive "$checkout/crates/torch/shim" unpacked/torcharena/_loader/shim ||
   fail "The wheel lacks the sources from which to compile for a newer torch."
 if tar --list --file "${sources[sdist]}" | grep -E 'rust-toolchain|\.so$'; then
   fail "The sdist has a file that it should not have."
@@ -76,7 +76,6 @@ for kind; do
   [[ $(grep -c 'compiling an adapter' news) == "$expected" ]] ||
     fail "The $kind should compile $expected adapters: $(cat news)"
   if [[ $kind == wheel ]]; then
-    try_pytest pytest==6.2.5 pluggy==0.13.1
     try_pytest pytest==7.2.1 pluggy==1.0.0
   fi
   echo "The $kind runs. It installed in $installed s, and had its adapter after $ready s."

@@ -36,7 +36,7 @@ sdist: $(TOOLS)/.installed
 wheel-%: sdist $(ADAPTERS) | $(DOWNLOADS)/python%/bin/python $(GNU)-g++
 	rm -rf $(BUILD)/$@
 	CC=$(GNU)-gcc CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$(GNU)-gcc \
-		PYO3_PYTHON=$(DOWNLOADS)/python$*/bin/python $(TOOLS)/maturin build --release --locked \
+		PYO3_PYTHON=$(DOWNLOADS)/python$*/bin/python $(TOOLS)/maturin build --locked \
 		--interpreter $(DOWNLOADS)/python$*/bin/python --target-dir $(BUILD)/cargo-$* \
 		--compatibility linux --auditwheel skip --out $(BUILD)/$@/bare
 	$(TOOLS)/wheel unpack --dest $(BUILD)/$@ $(BUILD)/$@/bare/*.whl
@@ -45,11 +45,11 @@ wheel-%: sdist $(ADAPTERS) | $(DOWNLOADS)/python%/bin/python $(GNU)-g++
 	PATH="$(TOOLS):$$PATH" auditwheel repair --only-plat --plat $(PLATFORM) \
 		$(LIBRARIES:%=--exclude lib%.so) --wheel-dir dist $(BUILD)/$@/*.whl
 
-$(BUILD)/adapters/torch-%.so: $(wildcard src/sys/shim/* wheels/*) $(LOADER)/compile_flags.txt \
+$(BUILD)/adapters/torch-%.so: $(wildcard crates/torch/shim/* wheels/*) $(LOADER)/compile_flags.txt \
 		$(LIBRARIES:%=$(BUILD)/stand-ins/lib%.so) \
 		| $(DOWNLOADS)/headers/torch-% $(OLDEST_PYTHON)/bin/python
 	mkdir -p $(@D)
-	$(GNU)-g++ @$(LOADER)/compile_flags.txt src/sys/shim/adapter.cpp wheels/old_libstdcxx.cpp \
+	$(GNU)-g++ @$(LOADER)/compile_flags.txt crates/torch/shim/adapter.cpp wheels/old_libstdcxx.cpp \
 		-isystem $(DOWNLOADS)/headers/torch-$* \
 		-isystem $(DOWNLOADS)/headers/torch-$*/torch/csrc/api/include \
 		-isystem $(OLDEST_PYTHON)/include/python3.11 \

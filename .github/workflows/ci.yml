@@ -25,7 +25,15 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
       - run: make test test-cuda
-      - run: make lint lint-workflows
+      - run: make lint lint-workflows docs
+
+  sanitize:
+    name: Test under Memcheck
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: make sanitize
 
   wheels:
     name: Build the wheels
@@ -79,7 +87,7 @@ jobs:
   release:
     name: Attach the wheels to a draft release
     if: github.ref_type == 'tag'
-    needs: [checkout, matrix, install]
+    needs: [checkout, sanitize, matrix, install]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

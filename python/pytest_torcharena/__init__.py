@@ -29,8 +29,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in (
         "no_leaks(stacks=False, suppress=()): fail if a tensor made by the test outlives it",
-        "memory_limit(size): fail if the test's tensors take more than this: '1GiB' on the CPU, "
-        "or a mapping such as {'cuda': '1GiB'}",
+        "memory_limit(size): fail if the test's tensors take more than this: '1GiB' on each "
+        "device, or a mapping such as {'cuda': '1GiB'}",
     ):
         config.addinivalue_line("markers", marker)
 

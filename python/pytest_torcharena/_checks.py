@@ -9,7 +9,7 @@ import functools
 import inspect
 import time
 import unittest
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -81,11 +81,8 @@ class Checks:
         if self._limit is None:
             yield
             return
-        name, size = self._item.name, memory_limit(*self._limit.args, **self._limit.kwargs)
-        # One of the two is enough to warn that a plain size leaves a GPU unlimited.
-        by_device = size if isinstance(size, Mapping) else {"cpu": size}
-        # The budget follows the test's tasks. The arena knows the lines, and notices executors.
-        with Budget(size, name=name), arena(name, limit=by_device, release="none"):
+        size = memory_limit(*self._limit.args, **self._limit.kwargs)
+        with arena(self._item.name, limit=size, release="none"):
             yield
 
     def _held_by_pytest(self) -> list[object]:
@@ -93,7 +90,7 @@ class Checks:
         item = self._item
         instance = getattr(item, "instance", None)
         held = [instance, getattr(instance, "__dict__", None), item.user_properties]
-        held += _finalizers(item)
+        held += item.session._setupstate.stack.get(item, ([],))[0]  # its finalizers
         if logs := item.config.pluginmanager.get_plugin("logging-plugin"):
             held += [*logs.caplog_handler.records, *logs.report_handler.records]
         if doctest := getattr(item, "dtest", None):
@@ -105,13 +102,6 @@ class Checks:
                 held += [getattr(owner, name, None) for owner, name, _ in fixture._setattr]
                 held += [mapping.get(key) for mapping, key, _ in fixture._setitem]
         return held
-
-
-def _finalizers(item: Any) -> list[object]:
-    state = item.session._setupstate
-    if hasattr(state, "_finalizers"):  # before pytest 7
-        return list(state._finalizers.get(item, []))
-    return list(state.stack.get(item, ([],))[0])
 
 
 async def _let_go_of_last_await() -> None:

@@ -1,7 +1,9 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from os import PathLike
-from types import CodeType, TracebackType
+from pathlib import Path
+from types import CodeType, SimpleNamespace, TracebackType
 from typing import (
     Any,
     ClassVar,
@@ -22,47 +24,80 @@ from typing_extensions import disjoint_base
 from ._lines import Line
 
 __all__ = [
+    "LEAK_BYTES",
+    "LEAK_PASSES",
     "VERSION",
+    "Access",
     "Alarm",
     "Arena",
     "ArenaTotals",
     "Budget",
     "Capture",
     "Cause",
+    "Farewell",
     "Fate",
     "Finding",
+    "Gauges",
     "Handle",
     "HandleEnd",
     "History",
+    "Holder",
+    "Members",
     "Next",
     "PinnedBy",
     "Purpose",
     "ReleaseRecord",
+    "Root",
     "Sign",
+    "Starter",
     "StorageIds",
-    "Watchers",
     "after_fork_in_child",
+    "anonymous_bytes",
+    "array_rows",
+    "before_exit",
     "birth_count",
     "catch_sigterm",
     "census_of_process",
+    "configure_job",
     "connect",
     "construct_natively",
+    "count_a_birth",
+    "data_files",
+    "die_with_parent",
+    "enforce_memory_limit",
+    "family",
     "find_again",
+    "first_model_use",
+    "follow_arrays",
     "format_size",
-    "has_hooks",
+    "has_grown",
+    "hooks",
+    "imported_bytes",
+    "inheritance",
     "is_released",
+    "join_job",
     "keep",
+    "kept_bytes",
+    "least_limit",
+    "list_modules",
     "listen_for_model_use",
     "load_adapter",
+    "mapped_weights",
+    "memory_settings",
     "outside_pool",
+    "paging",
     "parse_limit",
     "paths_to",
+    "prepare_job",
     "release",
     "release_record",
     "release_sigterm",
+    "replace_starter",
     "resumable_checks",
     "schedule_census",
     "shut_down",
+    "start_gauges",
+    "starter",
     "stats",
     "tensors_in",
     "trim",
@@ -71,6 +106,8 @@ __all__ = [
     "warn_on_use",
 ]
 
+LEAK_BYTES: Final[int]
+LEAK_PASSES: Final[int]
 VERSION: Final[str]
 
 _T = TypeVar("_T")
@@ -91,7 +128,6 @@ class Fate:
     DISOWNED: ClassVar[Fate]
     FREED: ClassVar[Fate]
     QUEUED: ClassVar[Fate]
-    LEAKED: ClassVar[Fate]
 
 @final
 class HandleEnd:
@@ -123,7 +159,37 @@ class ReleaseRecord:
     variable: str | None
 
 @final
+class Root:
+    VARIABLE: ClassVar[Root]
+    EXIT_CALLBACK: ClassVar[Root]
+    AUTOCAST_CACHE: ClassVar[Root]
+    GARBAGE: ClassVar[Root]
+    UNNAMED: ClassVar[Root]
+
+@final
+class Access:
+    ATTRIBUTE: ClassVar[Access]
+    ITEM: ClassVar[Access]
+    HIDDEN: ClassVar[Access]
+    OMITTED: ClassVar[Access]
+
+@final
+class Holder:
+    root: Root
+    name: str
+    code: int | None
+    is_users: bool
+    steps: list[tuple[Access, str]]
+
+@final
+class Members:
+    TENSORS: ClassVar[Members]
+    ARRAYS: ClassVar[Members]
+    OBJECTS: ClassVar[Members]
+
+@final
 class Finding:
+    members: Members
     device: str
     born: Line | None
     pinned_born: Line | None
@@ -137,11 +203,10 @@ class Finding:
     graph_nodes: int
     unmeasured: int
     storages: list[tuple[int, int, int, int]]
-    holder: str | None
+    holder: Holder | None
     pattern: int
-    root_code: int | None
     root_variable: tuple[str, int, int] | None
-    collection: str | None
+    collection: Holder | None
     owner: int | None
     slots: int
     filled: int
@@ -150,7 +215,8 @@ class Finding:
     first_birth: int
     last_birth: int
     is_state: bool
-    is_excused: bool
+    is_kept: bool
+    was_reported: bool
     is_fake: bool
     is_bounded: bool
     is_one_forward: bool
@@ -160,6 +226,14 @@ class Finding:
 
 @final
 class StorageIds: ...
+
+@final
+class Starter: ...
+
+@final
+class Gauges:
+    def __new__(cls, path: str) -> Self: ...
+    def take(self) -> tuple[int, int, int, int]: ...
 
 @final
 class Sign:
@@ -201,15 +275,6 @@ class History:
     arenas: list[ArenaTotals]
 
 @type_check_only
-class _ArenaStats(TypedDict):
-    born: int
-    released: int
-    kept: int
-    escaped: int
-    live_bytes: int
-    peak_bytes: int
-
-@type_check_only
 class _ProcessStats(TypedDict):
     live_tensors: int
     live_bytes: int
@@ -228,54 +293,28 @@ class _Callbacks(Protocol):
     def module_call(self) -> int | None: ...
     def gpu_bytes(self) -> int | None: ...
     def warn_once(self, text: str, line: Line, /) -> None: ...
+    def warn_of_being_off(self, what: str, line: Line, /) -> None: ...
     def mark_dry_run(self, tensor: torch.Tensor, record: ReleaseRecord, /) -> None: ...
     def warn_dry_run_close(self, label: str, arena: Line, /) -> None: ...
     def drop_native_state(self, module: torch.nn.Module, line: Line, /) -> None: ...
+    def advise_on_refusal(
+        self, error: BaseException, traces: list[Mapping[str, Any]], /
+    ) -> None: ...
     def check_for_leaks(self, block: Any, /) -> None: ...
     def census_is_due(self) -> None: ...
-    def watch_executors(self) -> None: ...
+    def sigterm_has_arrived(self) -> None: ...
+    def cover_threads(self, variable: ContextVar[object], /) -> None: ...
+    def follow_cuda_graphs(self) -> None: ...
+    def responding_task(self) -> object: ...
+    def gpu_count(self) -> int: ...
     def frame_callback(self) -> object: ...
 
-@type_check_only
-class _PeakRow(TypedDict):
-    device: str
-    bytes: int
-    count: int
-    born: tuple[str, int, str] | None
-    module: str | None
-    role: Literal["parameter", "optimizer", "gradient", "activation", "other"]
-
-@type_check_only
-class _Timeline(TypedDict):
-    device: str
-    seconds: list[float]
-    tracks: list[tuple[tuple[str, int, str] | None, list[int]]]
-
-@type_check_only
-class _Profile(TypedDict):
-    peak: list[_PeakRow]
-    before: list[_PeakRow]
-    timelines: list[_Timeline]
-    spilled: dict[str, int]
-
-@type_check_only
-class _Host(Protocol):
-    enabled: bool
-    tensor: type
-    tensor_base: type
-    engine: type
-    engine_caller: CodeType
-    released_tensor: type
-    module: type
-    optimizer: type
-    stateful: Sequence[type]
-    script_object: type
-    handle: type
-    deque: type
-    other_containers: Sequence[type]
-    internal_paths: Sequence[str]
-    library_paths: Sequence[str]
-    callbacks: _Callbacks
+_Born: TypeAlias = Line | None
+_PeakRow: TypeAlias = tuple[str, int, int, tuple[_Born, _Born, str | None, str]]
+_Timeline: TypeAlias = tuple[str, list[float], list[tuple[_Born, list[int]]]]
+_Profile: TypeAlias = tuple[
+    list[_PeakRow], list[_PeakRow], list[_Timeline], dict[str, int], list[dict[str, Any]]
+]
 
 @disjoint_base
 class Budget:
@@ -293,17 +332,15 @@ class Budget:
 
 @final
 class Capture:
-    def __new__(cls) -> Self: ...
+    def __new__(cls, is_early: bool) -> Self: ...
     def end(self) -> None: ...
     @staticmethod
     def any_is_open() -> bool: ...
 
 @final
-class Watchers:
-    @staticmethod
-    def find() -> Watchers | None: ...
-    def __enter__(self) -> None: ...
-    def __exit__(self, *_outcome: object) -> None: ...
+class Farewell:
+    function: Callable[[], object] | None
+    def __new__(cls) -> Self: ...
 
 @disjoint_base
 class Arena:
@@ -331,12 +368,14 @@ class Arena:
     def adopt(self, obj: _T) -> _T: ...
     def _set_purpose(self, purpose: Purpose, stacks: bool) -> None: ...
     def _copy_options(self, decorator: Arena, code: CodeType | None) -> None: ...
+    def _has_limit_and_profile(self) -> tuple[bool, bool]: ...
     def _spilled(self) -> dict[str, int]: ...
-    def _stats(self, device: object = None) -> _ArenaStats: ...
+    def _stats(self, device: object) -> tuple[int, int, int, int, int, int]: ...
     def _devices(self) -> list[str]: ...
     def _census(self, globals: dict[str, Any] | None, searches_heap: bool) -> list[Finding]: ...
     def _profile(self) -> _Profile | None: ...
-    def _explain(self, error: BaseException) -> None: ...
+    def _explain(self, error: BaseException) -> bool: ...
+    def _traces(self, wants_refusal: bool) -> list[Mapping[str, Any]]: ...
     def _history(self) -> History: ...
 
 @disjoint_base
@@ -362,11 +401,11 @@ class Handle:
     def _abandon(self) -> None: ...
 
 def load_adapter(path: str, major: int, minor: int) -> None: ...
-def connect(host: _Host) -> None: ...
+def connect(host: SimpleNamespace) -> None: ...
 def construct_natively(subclass: type[Arena]) -> None: ...
 def after_fork_in_child() -> None: ...
 def shut_down() -> None: ...
-def has_hooks() -> bool: ...
+def hooks() -> list[tuple[str, str, list[str], list[str]]]: ...
 def keep(obj: object) -> None: ...
 def release(obj: object) -> None: ...
 def is_released(obj: object) -> bool: ...
@@ -377,6 +416,7 @@ def census_of_process() -> tuple[list[Finding], StorageIds]: ...
 def paths_to(obj: object, codes: list[int], names: list[tuple[int, str]]) -> list[str]: ...
 def outside_pool() -> int | None: ...
 def schedule_census(births: int) -> None: ...
+def first_model_use() -> int | None: ...
 def listen_for_model_use() -> int: ...
 def find_again(roots: list[tuple[str, int, int]]) -> dict[str, Any]: ...
 def tensors_in(obj: object) -> list[torch.Tensor]: ...
@@ -385,7 +425,40 @@ def warn_on_use(tensor: torch.Tensor, text: str) -> None: ...
 def resumable_checks() -> list[Line]: ...
 def user_line() -> Line: ...
 def format_size(bytes: int) -> str: ...
-def parse_limit(limit: object) -> None: ...
+def parse_limit(limit: object) -> int: ...
+def before_exit(function: Callable[[], object]) -> None: ...
 def catch_sigterm() -> bool: ...
 def release_sigterm() -> None: ...
-def wait_for_work(seconds: float) -> bool: ...
+def wait_for_work(seconds: float) -> tuple[bool, bool]: ...
+def has_grown() -> bool: ...
+def anonymous_bytes() -> int | None: ...
+def imported_bytes() -> int: ...
+def start_gauges(is_forked: bool) -> int: ...
+def follow_arrays(api: object, trusted_file: str) -> None: ...
+def array_rows() -> list[_PeakRow]: ...
+def mapped_weights() -> tuple[list[_PeakRow], list[str]]: ...
+def list_modules() -> None: ...
+def count_a_birth() -> None: ...
+def starter() -> Starter | None: ...
+def replace_starter(starter: Starter | None) -> Starter | None: ...
+def family(root: int) -> list[int]: ...
+def data_files(process: int) -> list[tuple[str, int, int, int]]: ...
+def die_with_parent() -> None: ...
+def least_limit(bytes: int) -> int: ...
+def inheritance() -> object: ...
+def kept_bytes(device: object) -> int: ...
+
+@type_check_only
+class _Paging(TypedDict):
+    limit_bytes: int | None
+    moved_bytes: int
+    written_bytes: int
+    read_bytes: int
+    waited_seconds: float
+
+def memory_settings(size: object, folder: object) -> tuple[int | None, Path | None]: ...
+def prepare_job(limit: int, folder: Path | None) -> Path: ...
+def join_job(path: str | None) -> Path: ...
+def configure_job(limit: int | None, folder: Path | None) -> tuple[int | None, Path | None]: ...
+def enforce_memory_limit(objects: Sequence[object]) -> None: ...
+def paging() -> _Paging: ...

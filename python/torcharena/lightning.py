@@ -1,5 +1,6 @@
 """An arena around each step of a Lightning `Trainer`. It needs the `lightning` extra."""
 
+import functools as _functools
 import warnings as _warnings
 from typing import Any as _Any
 from typing import Unpack as _Unpack
@@ -16,10 +17,10 @@ class ArenaCallback(_lightning.Callback):
     """Runs each batch of training, validation, testing and prediction in an arena.
 
     Args:
-        name: The arena's.
+        name: The arena's name, shown in errors and reports.
         log_peak: Sends each batch's peak to the trainer's loggers, as `train_peak_bytes_cpu`,
             `validate_peak_bytes_cuda0` and so on.
-        options: The other arguments of `arena`.
+        **options: The other arguments of `arena`, except `profile`.
     """
 
     def __init__(
@@ -32,13 +33,18 @@ class ArenaCallback(_lightning.Callback):
     def setup(self, trainer: _lightning.Trainer, pl_module: _Any, stage: str) -> None:
         if self._logs_peak and not trainer.loggers:
             _warn("log_peak=True has no effect, since the trainer has no logger.")
-        finder = _lightning.callbacks.BatchSizeFinder
-        has_finder = any(isinstance(it, finder) for it in getattr(trainer, "callbacks", ()))
-        if has_finder and self._steps.options.get("limit") is not None:
-            _warn(
-                "Lightning's batch-size finder runs without callbacks, so it does not see this "
-                "callback's limit. Put `with arena(limit=...):` around scale_batch_size()."
-            )
+        for callback in getattr(trainer, "callbacks", ()):
+            if isinstance(callback, _lightning.callbacks.BatchSizeFinder):
+                self._limit_search(callback, "scale_batch_size")
+            elif isinstance(callback, _lightning.callbacks.LearningRateFinder):
+                self._limit_search(callback, "lr_find")
+
+    def _limit_search(self, finder: _Any, method: str) -> None:
+        """A finder takes the callbacks away while it searches, so the limit goes around it."""
+        options = self._steps.options
+        if options.get("limit") is not None or options.get("spill"):
+            search = _functools.partial(getattr(type(finder), method), finder)
+            setattr(finder, method, _functools.partial(_within, self._steps.name, options, search))
 
     def _begin(self, trainer: _lightning.Trainer, *args: _Any, **kwargs: _Any) -> None:
         self._step_number = trainer.global_step
@@ -77,6 +83,12 @@ class ArenaCallback(_lightning.Callback):
 
     def on_exception(self, trainer: _Any, pl_module: _Any, exception: BaseException) -> None:
         self._steps.end(exception)
+
+
+def _within(name: str, options: _steps.ArenaOptions, search: _Any, *args: _Any) -> _Any:
+    options = {**options, "release": "none", "free_graphs": False}
+    with _api.arena(name, **options):
+        return search(*args)
 
 
 def _warn(text: str) -> None:

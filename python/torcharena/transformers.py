@@ -8,7 +8,6 @@ The wrappers do nothing for a trainer without the callback.
 import contextlib as _contextlib
 import functools as _functools
 import sys as _sys
-import warnings as _warnings
 from collections import Counter as _Counter
 from collections.abc import Callable as _Callable
 from collections.abc import Iterator as _Iterator
@@ -29,18 +28,18 @@ class ArenaCallback(_transformers.TrainerCallback):
     """Runs each optimizer step, with all its accumulated batches, in an arena.
 
     Args:
-        name: The arena's.
-        evaluation: Also runs each batch of evaluation and prediction in one.
-        log_peak: Adds to each of the trainer's logs the highest peak of a step since the last, as
+        name: The arena's name, shown in errors and reports.
+        evaluation: Whether each batch of evaluation and prediction runs in an arena too.
+        log_peak: Adds the highest peak of a step since the last log to the trainer's logs, as
             `peak_bytes_cpu`, `eval_peak_bytes_cuda0` and so on.
-        options: The other arguments of `arena`.
+        **options: The other arguments of `arena`, except `profile`.
     """
 
     def __init__(
         self,
         name: str = "step",
         *,
-        evaluation: bool = False,
+        evaluation: bool = True,
         log_peak: bool = False,
         **options: _Unpack[_steps.ArenaOptions],
     ) -> None:
@@ -65,12 +64,13 @@ class ArenaCallback(_transformers.TrainerCallback):
         self._peaks.clear()
 
     def on_prediction_step(self, *args: _Any, **kwargs: _Any) -> None:
-        if self._covers_evaluation and not self._has_covered_batch:
-            text = (
-                "evaluation=True has no effect here. It covers prediction_step(), when that is "
-                "called within evaluate(), predict() or evaluation_loop() of Trainer itself."
+        has_limit = self._batches.options.get("limit") is not None
+        if has_limit and self._covers_evaluation and not self._has_covered_batch:
+            raise _errors.ArenaError(
+                "the callback's limit cannot cover this evaluation, which does not go through "
+                "prediction_step() within evaluate(), predict() or evaluation_loop() of Trainer "
+                "itself. Pass evaluation=False, and put `with arena(limit=...):` around it."
             )
-            _warnings.warn(text, _errors.ArenaWarning, stacklevel=2)
         self._has_covered_batch = False
 
     def on_predict(

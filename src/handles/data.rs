@@ -42,19 +42,18 @@ impl<'scope> Scope<'scope, '_> {
     pub fn from_slice<T: Element>(&self, data: &[T], shape: &[i64]) -> Result<Tensor<'scope>> {
         let count =
             shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.try_into().ok()?));
-        match count {
-            None => Err(Error::Invalid(format!("the shape {shape:?} is negative or overflows"))),
-            Some(count) if count != data.len() => Err(Error::Invalid(format!(
-                "the shape {shape:?} needs {count} elements, but there are {}",
-                data.len()
-            ))),
-            Some(_) => {
-                // Resizing to the same count keeps the data and, unlike reshaping, makes no view.
-                let mut tensor = tch::Tensor::f_from_slice(data)?;
-                drop(tensor.f_resize_(shape)?);
-                Ok(self.adopt(tensor))
-            }
+        let Some(count) = count else {
+            return Err(Error::Invalid(format!("the shape {shape:?} is negative or overflows")));
+        };
+        let given = data.len();
+        if count != given {
+            let text = format!("the shape {shape:?} needs {count} elements, but there are {given}");
+            return Err(Error::Invalid(text));
         }
+        // Resizing to the same count keeps the data and, unlike reshaping, makes no view.
+        let mut tensor = tch::Tensor::f_from_slice(data)?;
+        drop(tensor.f_resize_(shape)?);
+        Ok(self.adopt(tensor))
     }
 }
 
@@ -63,23 +62,19 @@ impl Tensor<'_> {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let kind = self.kind()?;
         if kind != T::KIND {
-            return Err(Error::Invalid(format!(
-                "expected a tensor of dtype {:?}, not {kind:?}",
-                T::KIND
-            )));
+            let text = format!("expected a tensor of dtype {:?}, not {kind:?}", T::KIND);
+            return Err(Error::Invalid(text));
         }
-        read(&self.owner, self.numel())
+        read(&self.owner.raw, self.numel())
     }
 
     /// The only element, converted to `T`.
     pub fn item<T: Element>(&self) -> Result<T> {
         if self.numel() != 1 {
-            return Err(Error::Invalid(format!(
-                "item() needs one element, not the shape {:?}",
-                self.shape()
-            )));
+            let text = format!("item() needs one element, not the shape {:?}", self.shape());
+            return Err(Error::Invalid(text));
         }
-        let converted = self.owner.f_detach()?.f_to_dtype(T::KIND, false, false)?;
+        let converted = self.owner.raw.f_detach()?.f_to_dtype(T::KIND, false, false)?;
         Ok(read(&converted, 1)?[0])
     }
 }

@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tch::TchError;
-
-use crate::sys::Thrown;
+use torcharena_torch::Thrown;
 
 /// Every failure of this crate, and of libtorch below it.
 #[derive(Debug, thiserror::Error)]

@@ -4,18 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, Hash};
 use std::rc::Rc;
 
-use crate::scope::{Owner, Region, Release, bump};
+use torcharena_core::scope::{Owner, Region, Release, bump};
 
 /// Being unnameable outside the crate, it seals [`Handles`].
-#[expect(private_interfaces)]
 pub enum Destination {
     Parent(Option<Rc<Region>>),
     Nowhere,
 }
 
 impl Destination {
-    /// Moves a token, and says whether its bytes should leave every budget.
-    pub(super) fn receive<T: Release>(&self, owner: &mut Owner<T>) -> bool {
+    pub(super) fn receive<T: Release>(&self, owner: &mut Owner<T>) {
         let (to, is_kept) = match self {
             Self::Parent(parent) => (parent.clone(), false),
             Self::Nowhere => (None, true),
@@ -23,7 +21,6 @@ impl Destination {
         if let Some(left) = owner.move_to(to) {
             bump(if is_kept { &left.ledger.kept } else { &left.ledger.escaped });
         }
-        is_kept
     }
 }
 

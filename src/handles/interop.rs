@@ -2,11 +2,11 @@
 
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use torcharena_torch::interop::{check_torch, from_python, to_python};
+use torcharena_torch::tensor::Native;
 
 use super::operator::apply;
 use super::{Error, Operator};
-use crate::sys::interop::{check_torch, from_python, to_python};
-use crate::sys::tensor::Native;
 
 pyo3::import_exception!(torch, OutOfMemoryError);
 

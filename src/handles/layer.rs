@@ -88,9 +88,8 @@ impl Layer {
     /// One layer after another. Each name goes before those of its layer's weights, unless it is
     /// empty. With no layers it is the identity.
     pub fn sequence<Name: Into<String>>(layers: impl IntoIterator<Item = (Name, Layer)>) -> Self {
-        Self(Structure::Sequence(
-            layers.into_iter().map(|(name, layer)| (name.into(), layer)).collect(),
-        ))
+        let layers = layers.into_iter().map(|(name, layer)| (name.into(), layer));
+        Self(Structure::Sequence(layers.collect()))
     }
 
     /// `body(x) + x`, or `body(x) + shortcut(x)`.
@@ -119,12 +118,11 @@ impl Layer {
         const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
         let mut add = |name: &str, tensor: tch::Tensor| {
             let tensor = tensor.f_set_requires_grad(!name.starts_with("running_"))?;
-            match weights.insert(format!("{prefix}{name}"), tensor) {
-                Some(_) => {
-                    Err(Error::Invalid(format!("two layers have a weight named {prefix}{name}")))
-                }
-                None => Ok(()),
+            let name = format!("{prefix}{name}");
+            if weights.insert(name.clone(), tensor).is_some() {
+                return Err(Error::Invalid(format!("two layers have a weight named {name}")));
             }
+            Ok(())
         };
         let mut add_uniform = |shape: &[i64], has_bias: bool| {
             let bound =
@@ -167,24 +165,16 @@ impl Layer {
         input: &Tensor<'scope>,
     ) -> Result<Tensor<'scope>> {
         let get = |name: &str| weights.get(&format!("{prefix}{name}"));
-        let (x, weight) = (&*input.owner, || &weights[&format!("{prefix}weight")]);
+        let (x, weight) = (&input.owner.raw, || &weights[&format!("{prefix}weight")]);
         let output = match self.0 {
             Structure::Linear { .. } => x.f_linear(weight(), get("bias")),
             Structure::Conv2d { stride, padding, .. } => {
                 x.f_conv2d(weight(), get("bias"), [stride; 2], [padding; 2], [1; 2], 1)
             }
             Structure::BatchNorm(_) => {
+                let (scale, shift) = (get("weight"), get("bias"));
                 let (mean, variance) = (get("running_mean"), get("running_var"));
-                x.f_batch_norm(
-                    get("weight"),
-                    get("bias"),
-                    mean,
-                    variance,
-                    is_training,
-                    0.1,
-                    1e-5,
-                    false,
-                )
+                x.f_batch_norm(scale, shift, mean, variance, is_training, 0.1, 1e-5, false)
             }
             Structure::LayerNorm(width) => {
                 x.f_layer_norm([width], get("weight"), get("bias"), 1e-5, false)

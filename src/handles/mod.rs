@@ -1,6 +1,4 @@
 //! The Rust API: owner tokens with lifetimes, over tch.
-//!
-//! It may use `sys`, `scope`, `pool` and `budget`. The extension does not use it.
 
 mod data;
 mod error;
@@ -8,6 +6,7 @@ mod escape;
 #[cfg(feature = "interop")]
 mod interop;
 mod layer;
+mod memory;
 mod model;
 mod operations;
 mod operator;
@@ -22,6 +21,7 @@ pub use escape::Handles;
 #[cfg(feature = "interop")]
 pub use interop::call_from_python;
 pub use layer::Layer;
+pub use memory::{memory_size, paging, set_memory_limit};
 pub use model::{Model, Optimizer};
 pub use operator::Operator;
 pub use resource::Resource;

@@ -6,13 +6,13 @@ use std::marker::PhantomData;
 use std::path::Path;
 
 use tch::{CModule, COptimizer, Device};
+use torcharena_core::budget::Budget;
+use torcharena_core::scope::{Owner, Plain, paying_with};
+use torcharena_torch::tensor::Native;
 
 use super::escape::{Destination, Handles};
 use super::layer::Weights;
 use super::{Error, Layer, Result, Scope, Tensor, no_grad};
-use crate::budget::{Budget, Charge};
-use crate::scope::{Owner, Release, paying_with};
-use crate::sys::tensor::Native;
 
 /// How [`Model::step`] updates the weights.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -48,11 +48,7 @@ pub(super) struct Parts {
     budget: Budget,
 }
 
-impl Release for Parts {
-    type Outcome = ();
-
-    fn release(self) {}
-}
+impl Plain for Parts {}
 
 /// The one handle on a network. Closing it frees its weights, gradients and optimizer state.
 ///
@@ -101,7 +97,7 @@ impl<'scope> Model<'scope> {
     pub fn forward<'input>(&self, input: &Tensor<'input>) -> Result<Tensor<'input>> {
         let parts = &*self.owner;
         match &parts.network {
-            Network::Script(module) => Ok(input.sibling(module.forward_ts(&[&*input.owner])?)),
+            Network::Script(module) => Ok(input.sibling(module.forward_ts(&[&input.owner.raw])?)),
             Network::Layers(layer) => layer.forward("", &parts.weights, parts.is_training, input),
         }
     }
@@ -127,10 +123,10 @@ impl<'scope> Model<'scope> {
                 COptimizer::adamw(learning_rate, 0.9, 0.999, weight_decay, 1e-8, false)?
             }
         };
-        for weight in
-            self.owner.weights.values().filter(|it| Native::from(*it).facts().requires_grad)
-        {
-            made.add_parameters(weight, 0)?;
+        for weight in self.owner.weights.values() {
+            if Native::from(weight).facts().requires_grad {
+                made.add_parameters(weight, 0)?;
+            }
         }
         self.owner.optimizer = Some(made);
         Ok(())
@@ -138,12 +134,8 @@ impl<'scope> Model<'scope> {
 
     /// Changes the learning rate, and keeps the optimizer's state.
     pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<()> {
-        Ok(self
-            .owner
-            .optimizer
-            .as_mut()
-            .ok_or_else(no_optimizer)?
-            .set_learning_rate(learning_rate)?)
+        let optimizer = self.owner.optimizer.as_mut().ok_or_else(no_optimizer)?;
+        Ok(optimizer.set_learning_rate(learning_rate)?)
     }
 
     /// Updates the weights from the gradients that [`Tensor::backward`] left, then frees those.
@@ -157,10 +149,8 @@ impl<'scope> Model<'scope> {
 
     /// A handle on a parameter or buffer. It shares the model's memory, and keeps that alive.
     pub fn weight(&self, name: &str) -> Option<Tensor<'scope>> {
-        self.owner
-            .weights
-            .get(name)
-            .map(|it| Tensor::new(Native::from(it).share(), self.owner.region()))
+        let weight = self.owner.weights.get(name)?;
+        Some(Tensor::new(Native::from(weight).share(), self.owner.region()))
     }
 
     /// The names of the weights, in alphabetical order. For TorchScript, of the parameters only.
@@ -180,15 +170,13 @@ impl<'scope> Model<'scope> {
             Native::from(tensor).facts().shape().map(Vec::from).unwrap_or_default()
         };
         for (name, weight) in &self.owner.weights {
+            let needed = shape(weight);
             let reason = match stored.get(name).map(shape) {
                 None => format!("it has no weight named {name}"),
-                Some(found) if found != shape(weight) => {
-                    format!(
-                        "{name} has the shape {found:?}, but the model needs {:?}",
-                        shape(weight)
-                    )
+                Some(found) if found == needed => continue,
+                Some(found) => {
+                    format!("{name} has the shape {found:?}, but the model needs {needed:?}")
                 }
-                Some(_) => continue,
             };
             return Err(Error::File { path: path.into(), reason });
         }
@@ -216,17 +204,10 @@ impl<'scope> Handles<'scope> for Model<'scope> {
     type In<'target> = Model<'target>;
 
     fn move_to<'target>(mut self, destination: &Destination) -> Model<'target> {
-        if destination.receive(&mut self.owner) {
-            for weight in self.owner.weights.values() {
-                Native::from(weight).facts().with_charge(Charge::leave_account);
-            }
-            self.owner.budget = Budget::open(None, None, None);
-        } else {
-            // State that is made from now on must count where the model has gone.
-            let region = self.owner.region();
-            self.owner.budget =
-                Budget::open(region.as_ref().map(|it| &it.ledger.budget), None, None);
-        }
+        destination.receive(&mut self.owner);
+        // State that is made from now on must count where the model has gone.
+        let region = self.owner.region();
+        self.owner.budget = Budget::open(region.as_ref().map(|it| &it.ledger.budget), None, None);
         Model { owner: self.owner, _scope: PhantomData }
     }
 }

@@ -1,6 +1,7 @@
 //! The table of operations. Each row forwards to one of tch's fallible methods.
 
-use tch::{Device, Kind, Reduction::Mean};
+use tch::Reduction::Mean;
+use tch::{Device, Kind};
 
 use super::{Result, Scope, Tensor};
 
@@ -17,7 +18,7 @@ trait Lower {
 impl<'a> Lower for &'a Tensor<'_> {
     type Raw = &'a tch::Tensor;
     fn lower(self) -> Self::Raw {
-        &self.owner
+        &self.owner.raw
     }
 }
 
@@ -70,7 +71,7 @@ macro_rules! operations {
             #[inline]
             pub fn $name(&self, $($argument: $kind),*) -> Result<Self> {
                 $(let $argument = $argument.lower();)*
-                Ok(self.sibling(self.owner.$raw($($passed),*)?))
+                Ok(self.sibling(self.owner.raw.$raw($($passed),*)?))
             }
         )*}
     };
@@ -82,7 +83,7 @@ macro_rules! in_place {
             #[doc = $doc]
             #[inline]
             pub fn $name(&mut self, $($argument: $kind),*) -> Result<()> {
-                self.owner.$raw($($argument.lower()),*).map(drop).map_err(Into::into)
+                self.owner.raw.$raw($($argument.lower()),*).map(drop).map_err(Into::into)
             }
         )*}
     };

@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use torcharena_torch::operator::{self, Differentiable, Results};
+use torcharena_torch::tensor::{Native, is_grad_enabled};
+
 use super::scope::borrowing_the_allocator;
 use super::{Error, Result, Scope, Tensor};
-use crate::sys::operator::{self, Differentiable, Results};
-use crate::sys::tensor::{Native, is_grad_enabled};
 
 /// An operation written in Rust that autograd can differentiate once.
 ///
@@ -57,7 +58,7 @@ fn handles<'scope>(scope: &Scope<'scope, '_>, tensors: &[Native<'_>]) -> Vec<Ten
 impl<O: Operator> Differentiable for Adapter<O> {
     fn forward(&self, inputs: &[Native<'_>]) -> Results {
         let output = borrowing_the_allocator(|scope| {
-            Ok(self.operator.forward(scope, &handles(scope, inputs))?.owner.into_inner())
+            Ok(self.operator.forward(scope, &handles(scope, inputs))?.into_raw())
         });
         output.map(|output| vec![Some(output)]).map_err(|error: Error| {
             let message = error.to_string();
@@ -77,18 +78,13 @@ impl<O: Operator> Differentiable for Adapter<O> {
         borrowing_the_allocator(|scope| {
             let arguments = handles(scope, arguments);
             let [inputs @ .., output, gradient] = &arguments[..] else { return Ok(Vec::new()) };
-            let gradients = self
-                .operator
-                .backward(scope, inputs, output, gradient)
-                .map_err(|error| format!("{name}: {error}"))?;
-            if gradients.len() != inputs.len() {
-                return Err(format!(
-                    "{name} returned {} gradients for {} inputs",
-                    gradients.len(),
-                    inputs.len()
-                ));
+            let gradients = self.operator.backward(scope, inputs, output, gradient);
+            let gradients = gradients.map_err(|error| format!("{name}: {error}"))?;
+            let (given, needed) = (gradients.len(), inputs.len());
+            if given != needed {
+                return Err(format!("{name} returned {given} gradients for {needed} inputs"));
             }
-            Ok(gradients.into_iter().map(|it| it.map(|it| it.owner.into_inner())).collect())
+            Ok(gradients.into_iter().map(|gradient| gradient.map(Tensor::into_raw)).collect())
         })
     }
 }

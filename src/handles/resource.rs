@@ -3,17 +3,18 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use torcharena_core::budget::{Charge, Refusal};
+use torcharena_core::scope::{Owner, Release};
+use torcharena_torch::allocator::Router;
+
 use super::escape::{Destination, Handles};
 use super::scope::CurrentScope;
 use super::{Error, Result, Scope};
-use crate::budget::{Charge, Payer, Refusal};
-use crate::scope::{Owner, Release};
-use crate::sys::allocator::Router;
 
 struct Pointer {
     address: *mut (),
     free: Box<dyn FnOnce()>,
-    charge: Charge,
+    _charge: Charge,
 }
 
 impl Release for Pointer {
@@ -47,19 +48,16 @@ impl<'scope> Scope<'scope, '_> {
             Ok(_) => Charge::new((&self.region.ledger.budget).into(), bytes),
             Err(_) => Err(Refusal::Exhausted { requested: bytes }),
         };
-        let free: Box<dyn FnOnce()> = Box::new(move || free(pointer));
         let charge = match charged {
             Ok(charge) => charge,
             Err(refusal) => {
-                free();
-                return Err(Error::OutOfMemory(CurrentScope::explain(Payer::default(), refusal)));
+                free(pointer);
+                return Err(Error::OutOfMemory(CurrentScope::explain(refusal)));
             }
         };
-        let owner = Owner::new(
-            Pointer { address: pointer.cast(), free, charge },
-            Some(self.region.clone()),
-        );
-        Ok(Resource { owner, _scope: PhantomData })
+        let free = Box::new(move || free(pointer));
+        let pointer = Pointer { address: pointer.cast(), free, _charge: charge };
+        Ok(Resource { owner: Owner::new(pointer, Some(self.region.clone())), _scope: PhantomData })
     }
 }
 
@@ -79,9 +77,7 @@ impl<'scope, T> Handles<'scope> for Resource<'scope, T> {
     type In<'target> = Resource<'target, T>;
 
     fn move_to<'target>(mut self, destination: &Destination) -> Resource<'target, T> {
-        if destination.receive(&mut self.owner) {
-            self.owner.charge.leave_account();
-        }
+        destination.receive(&mut self.owner);
         Resource { owner: self.owner, _scope: PhantomData }
     }
 }

@@ -5,15 +5,15 @@ use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 
 use tch::Device;
+use torcharena_core::budget::{self, Budget, Cover, Limits, Payer, Refusal};
+use torcharena_core::scope::{Ledger, Region, Stats, paying_with, with_current};
+use torcharena_core::{pager, pool};
+use torcharena_torch::allocator::{self, Router};
+use torcharena_torch::cuda;
+use torcharena_torch::loan::{Lending, Loan};
 
 use super::escape::{Destination, Handles};
 use super::{Error, Result};
-use crate::budget::{self, Budget, Limits, Payer, Refusal};
-use crate::pool;
-use crate::scope::{Ledger, Region, Stats, paying_with, with_current};
-use crate::sys::allocator::{self, Router};
-use crate::sys::cuda;
-use crate::sys::loan::{Lending, Loan};
 
 /// Makes handles that live for `'scope`, and can pass them on to `'parent`.
 ///
@@ -33,13 +33,13 @@ pub fn scope<R>(
     open(None, &Limits::default(), body)
 }
 
-/// As [`scope`], but an allocation that would take it and its children past `bytes` of CPU
-/// storage fails with [`Error::OutOfMemory`](super::Error::OutOfMemory).
+/// As [`scope`], but an allocation that would take it and its children past `bytes` on any
+/// one device fails with [`Error::OutOfMemory`](super::Error::OutOfMemory).
 pub fn scope_with_limit<R>(
     bytes: usize,
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'static>) -> Result<R>,
 ) -> Result<R> {
-    open(None, &Some(bytes).into(), body)
+    open(None, &on_each_device(bytes)?, body)
 }
 
 /// As [`scope_with_limit`], with a limit for each of some devices. One that the machine lacks is
@@ -53,6 +53,7 @@ pub fn scope_with_limits<R>(
 
 /// Gives idle pool memory back to the operating system now. Otherwise it goes within three seconds.
 pub fn trim() {
+    pager::trim();
     pool::trim();
 }
 
@@ -71,7 +72,7 @@ impl<'scope, 'parent> Scope<'scope, 'parent> {
         bytes: usize,
         body: impl for<'inner> FnOnce(&'inner Scope<'inner, 'scope>) -> Result<R>,
     ) -> Result<R> {
-        open(Some(self.region.clone()), &Some(bytes).into(), body)
+        open(Some(self.region.clone()), &on_each_device(bytes)?, body)
     }
 
     /// As [`nested`](Self::nested), with limits as in [`scope_with_limits`].
@@ -88,7 +89,7 @@ impl<'scope, 'parent> Scope<'scope, 'parent> {
         handles.move_to(&Destination::Parent(self.region.parent.clone()))
     }
 
-    /// Takes handles out of every scope and limit. They live until they are dropped.
+    /// Takes handles out of every scope. They live, and count in limits, until they are dropped.
     pub fn keep<H: Handles<'scope>>(&self, handles: H) -> H::In<'static> {
         handles.move_to(&Destination::Nowhere)
     }
@@ -104,6 +105,11 @@ impl<'scope, 'parent> Scope<'scope, 'parent> {
     }
 }
 
+#[inline]
+pub(super) fn install() -> Result<()> {
+    allocator::install::<CurrentScope>().map_err(|error| Error::Torch(error.to_string()))
+}
+
 fn countable(device: Device) -> Result<budget::Device> {
     let counted = match device {
         Device::Cpu => Ok(budget::Device::CPU),
@@ -116,8 +122,13 @@ fn countable(device: Device) -> Result<budget::Device> {
     counted.map_err(|reason| Error::Invalid(format!("{device:?} cannot be counted: {reason}")))
 }
 
+fn on_each_device(bytes: usize) -> Result<Limits> {
+    install()?;
+    countable(Device::Cuda(0)).map(|_| Limits::on_each_device(bytes))
+}
+
 fn by_device(sizes: &[(Device, usize)]) -> Result<Limits> {
-    allocator::install::<CurrentScope>();
+    install()?;
     let mut limits = Limits::default();
     for &(device, bytes) in sizes {
         limits.set(countable(device)?, bytes);
@@ -127,7 +138,7 @@ fn by_device(sizes: &[(Device, usize)]) -> Result<Limits> {
 
 /// Runs `work` so that what autograd's own threads allocate for it is this thread's to pay for.
 pub(super) fn lending_to_autograd<R>(work: impl FnOnce() -> R) -> R {
-    let lend = |budget: &Budget| Lending::begin(budget.into(), Vec::new());
+    let lend = |budget: &Budget| Lending::begin(Some(budget.account().clone()), Cover::default());
     let _lending = with_current(|budget| budget.filter(|_| cuda::has_started()).map(lend));
     work()
 }
@@ -135,9 +146,13 @@ pub(super) fn lending_to_autograd<R>(work: impl FnOnce() -> R) -> R {
 fn open<'parent, R>(
     parent: Option<Rc<Region>>,
     limits: &Limits,
-    body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'parent>) -> R,
-) -> R {
-    allocator::install::<CurrentScope>();
+    body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'parent>) -> Result<R>,
+) -> Result<R> {
+    install()?;
+    if !limits.is_empty() {
+        allocator::install_recovery::<CurrentScope>()
+            .map_err(|error| Error::Torch(error.to_string()))?;
+    }
     run(parent, limits, |scope| paying_with(&scope.region.ledger.budget, || body(scope)))
 }
 
@@ -154,8 +169,9 @@ fn run<'parent, R>(
     limits: &Limits,
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'parent>) -> R,
 ) -> R {
-    let ledger =
-        Ledger::new(with_current(|enclosing| Budget::with_limits(enclosing, limits, None)));
+    let inside =
+        |outer: Option<&Budget>| Budget::with_limits(outer.map(Budget::account), limits, None);
+    let ledger = Ledger::new(with_current(inside));
     let scope =
         Scope { region: Region::new(ledger, parent), _scope: PhantomData, _parent: PhantomData };
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)));
@@ -173,12 +189,12 @@ impl Router for CurrentScope {
     fn with_payer<R>(work: impl FnOnce(Payer<'_>) -> R) -> R {
         with_current(|budget| {
             // SAFETY: `work` cannot keep it.
-            let lent = || unsafe { Loan::current() }.map(Loan::payer);
-            work(budget.map(Payer::from).or_else(lent).unwrap_or_default())
+            let lent = || unsafe { Loan::current() }?.account.as_ref();
+            work(Payer { account: budget.map(Budget::account).or_else(lent), shared: None })
         })
     }
 
-    fn explain(_payer: Payer<'_>, refusal: Refusal) -> String {
+    fn explain(refusal: Refusal) -> String {
         refusal.describe("The scope")
     }
 }

@@ -4,13 +4,12 @@ use std::fmt;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tch::COptimizer;
+use torcharena_core::scope::{Lender, Loan, Owner, Plain};
+use torcharena_torch::tensor::Native;
 
 use super::layer::Weights;
 use super::model::{Network, Parts};
 use super::{Error, Model, Result, Tensor};
-use crate::budget::Charge;
-use crate::scope::{Lender, Loan, Owner, Release};
-use crate::sys::tensor::Native;
 
 /// A network that nothing changes any more.
 struct Frozen {
@@ -21,14 +20,11 @@ struct Frozen {
 // SAFETY: `Model::share` has checked that no layer is bound to a thread, and that no handle or
 // graph refers to a weight. tch's tensors and modules are `Send`.
 unsafe impl Send for Frozen {}
-// SAFETY: as above. In evaluation mode and without gradients, a forward pass only reads the weights.
+// SAFETY: as above. In evaluation mode and without gradients, a forward pass only reads the
+// weights.
 unsafe impl Sync for Frozen {}
 
-impl Release for Frozen {
-    type Outcome = ();
-
-    fn release(self) {}
-}
+impl Plain for Frozen {}
 
 /// The one owner of a model that any thread may [borrow](Self::borrow). It is `Send` and `Sync`.
 ///
@@ -57,16 +53,13 @@ impl<'scope> Model<'scope> {
     /// Takes the model out of every scope and limit, for inference on any thread.
     ///
     /// It goes into evaluation mode, its weights stop requiring gradients, and its gradients and
-    /// optimizer are dropped. This fails if it has a [`Layer::function`](super::Layer::function), or while a
-    /// handle or a graph refers to one of its weights.
+    /// optimizer are dropped. This fails if it has a [`Layer::function`](super::Layer::function),
+    /// or while a handle or a graph refers to one of its weights.
     pub fn share(mut self) -> Result<SharedModel, Unshareable<'scope>> {
         if let Err(error) = self.check_is_shareable().and_then(|()| self.freeze()) {
             return Err(Unshareable { model: self, reason: error.to_string() });
         }
         let Parts { network, weights, .. } = self.owner.into_inner();
-        for weight in weights.values() {
-            Native::from(weight).facts().with_charge(Charge::leave_account);
-        }
         Ok(SharedModel(Lender::new(Frozen { network, weights })))
     }
 
@@ -129,9 +122,10 @@ impl BorrowedModel {
     /// Runs the network. The output belongs to the scope of the input.
     pub fn forward<'input>(&self, input: &Tensor<'input>) -> Result<Tensor<'input>> {
         match &self.0.network {
-            // A script may return one of its own tensors, and no two threads may have handles on one.
+            // A script may return one of its own tensors, and no two threads may have handles on
+            // one.
             Network::Script(module) => {
-                Ok(input.sibling(module.forward_ts(&[&*input.owner])?.f_alias()?))
+                Ok(input.sibling(module.forward_ts(&[&input.owner.raw])?.f_alias()?))
             }
             Network::Layers(layer) => layer.forward("", &self.0.weights, false, input),
         }

@@ -5,19 +5,19 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use tch::{Device, Kind};
+use torcharena_core::scope::{Owner, Plain, Region};
+use torcharena_torch::tensor::{Facts, Native};
 
 use super::escape::{Destination, Handles};
 use super::scope::lending_to_autograd;
 use super::{Error, Result, Scope};
-use crate::budget::Charge;
-use crate::scope::{Owner, Region, Release};
-use crate::sys::tensor::{Facts, Native};
 
-impl Release for tch::Tensor {
-    type Outcome = ();
-
-    fn release(self) {}
+/// Lets this crate implement the core's trait for tch's type.
+pub(super) struct Held {
+    pub(super) raw: tch::Tensor,
 }
+
+impl Plain for Held {}
 
 /// The one handle on a tensor. It is not `Clone`, `Send` or `Sync`, and cannot outlive its scope.
 ///
@@ -25,7 +25,7 @@ impl Release for tch::Tensor {
 /// The result of an operation belongs to the scope of the tensor that it was called on.
 pub struct Tensor<'scope> {
     // The token is what rejects `thread::spawn(move || x)` and `x.clone()`.
-    pub(super) owner: Owner<tch::Tensor>,
+    pub(super) owner: Owner<Held>,
     // This rejects `scope(|s| s.zeros(..))`, which would return a handle to a released tensor.
     _scope: PhantomData<&'scope ()>,
 }
@@ -52,7 +52,7 @@ impl From<Shared<'_>> for Error {
 impl<'scope> Tensor<'scope> {
     #[inline]
     pub(super) fn new(raw: tch::Tensor, region: Option<Rc<Region>>) -> Self {
-        Self { owner: Owner::new(raw, region), _scope: PhantomData }
+        Self { owner: Owner::new(Held { raw }, region), _scope: PhantomData }
     }
 
     /// A handle on `raw` in the same scope as this one.
@@ -61,8 +61,12 @@ impl<'scope> Tensor<'scope> {
         Self::new(raw, self.owner.region())
     }
 
+    pub(super) fn into_raw(self) -> tch::Tensor {
+        self.owner.into_inner().raw
+    }
+
     pub(super) fn native(&self) -> Native<'_> {
-        Native::from(&*self.owner)
+        Native::from(&self.owner.raw)
     }
 
     pub(super) fn facts(&self) -> Facts<'_> {
@@ -81,19 +85,18 @@ impl<'scope> Tensor<'scope> {
 
     /// The number of elements.
     pub fn numel(&self) -> usize {
-        self.facts().shape().map_or(0, |shape| {
-            shape.iter().fold(1, |n: usize, &size| n.wrapping_mul(size as usize))
-        })
+        let product = |count: usize, &size: &i64| count.wrapping_mul(size as usize);
+        self.facts().shape().map_or(0, |shape| shape.iter().fold(1, product))
     }
 
     /// The type of the elements.
     pub fn kind(&self) -> Result<Kind> {
-        Ok(self.owner.f_kind()?)
+        Ok(self.owner.raw.f_kind()?)
     }
 
     /// Where the elements are.
     pub fn device(&self) -> Device {
-        self.owner.device()
+        self.owner.raw.device()
     }
 
     /// Whether autograd follows it.
@@ -103,13 +106,13 @@ impl<'scope> Tensor<'scope> {
 
     /// Makes autograd follow it.
     pub fn with_grad(self) -> Result<Self> {
-        drop(self.owner.f_set_requires_grad(true)?);
+        drop(self.owner.raw.f_set_requires_grad(true)?);
         Ok(self)
     }
 
     /// Adds the gradient of this scalar to each leaf that it depends on.
     pub fn backward(&self) -> Result<()> {
-        Ok(lending_to_autograd(|| self.owner.f_backward())?)
+        Ok(lending_to_autograd(|| self.owner.raw.f_backward())?)
     }
 
     /// The gradient that [`backward`](Self::backward) has accumulated, if any.
@@ -120,24 +123,16 @@ impl<'scope> Tensor<'scope> {
     /// Makes the tensor `Send`, if no alias of it or of its memory remains.
     pub fn into_sendable(self) -> Result<Sendable, Shared<'scope>> {
         let facts = self.facts();
-        let ties = [
-            (
-                facts.node().is_some() || facts.grad.is_some(),
-                "it has a graph or a gradient; use copy() on detach()",
-            ),
-            (facts.other_users() > 0, "a view or a graph refers to it"),
-            (
-                !facts.is_storage_unshared() || facts.base.is_some(),
-                "it shares its memory; use copy()",
-            ),
-        ];
-        match ties.into_iter().find(|(is_tied, _)| *is_tied) {
-            Some((_, reason)) => Err(Shared { tensor: self, reason }),
-            None => {
-                facts.with_charge(Charge::leave_account);
-                Ok(Sendable(self.owner.into_inner()))
-            }
-        }
+        let reason = if facts.node().is_some() || facts.grad.is_some() {
+            "it has a graph or a gradient; use copy() on detach()"
+        } else if facts.other_users() > 0 {
+            "a view or a graph refers to it"
+        } else if !facts.is_storage_unshared() || facts.base.is_some() {
+            "it shares its memory; use copy()"
+        } else {
+            return Ok(Sendable(self.into_raw()));
+        };
+        Err(Shared { tensor: self, reason })
     }
 
     /// Opens the rest of tch. [`Scope::adopt`] brings results back.
@@ -148,7 +143,7 @@ impl<'scope> Tensor<'scope> {
     /// to its data must not be used once the handle is gone. tch's methods without the `f_` prefix
     /// panic on failure.
     pub unsafe fn raw(&self) -> &tch::Tensor {
-        &self.owner
+        &self.owner.raw
     }
 }
 
@@ -168,9 +163,7 @@ impl<'scope> Handles<'scope> for Tensor<'scope> {
     type In<'target> = Tensor<'target>;
 
     fn move_to<'target>(mut self, destination: &Destination) -> Tensor<'target> {
-        if destination.receive(&mut self.owner) {
-            self.facts().with_charge(Charge::leave_account);
-        }
+        destination.receive(&mut self.owner);
         Tensor { owner: self.owner, _scope: PhantomData }
     }
 }

@@ -2,8 +2,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::{mem, thread, time::Duration};
+use std::{mem, thread};
 
 use torcharena::{Device, Error, Kind, Resource, Result, Scope, tch};
 use torcharena::{no_grad, scope, scope_with_limit, scope_with_limits};
@@ -96,12 +95,12 @@ fn tuples_vectors_and_maps_escape_to_the_parent() -> Result<()> {
 }
 
 #[test]
-fn a_kept_handle_outlives_every_scope_and_leaves_their_budgets() -> Result<()> {
+fn a_kept_handle_outlives_every_scope_and_counts_until_it_is_freed() -> Result<()> {
     let log = Log::default();
     let (x, resource) = scope(|s| {
         let kept =
             s.nested(|inner| Ok(inner.keep((inner.ones(&[3])?, logged(inner, &log, 9)?))))?;
-        assert_eq!(s.stats().live_bytes, 0);
+        assert_eq!(s.stats().live_bytes, 12 + 100);
         Ok(kept)
     })?;
     assert_eq!((x.sum()?.item::<f64>()?, resource.as_ptr() as usize), (3.0, 9));
@@ -166,39 +165,18 @@ fn a_tensor_crosses_threads_only_when_no_alias_remains() -> Result<()> {
 }
 
 #[test]
-fn memory_that_two_threads_keep_at_once_leaves_its_scope_once() -> Result<()> {
-    // A `Barrier` wakes its threads too far apart for them to meet inside `keep`.
-    let arrivals = AtomicUsize::new(0);
-    let meet = || {
-        let both = (arrivals.fetch_add(1, SeqCst) + 1).next_multiple_of(2);
-        while (0..2000).all(|_| arrivals.load(SeqCst) < both) {
-            thread::sleep(Duration::from_micros(1));
-        }
-    };
-    let keep_all = |aliases: Vec<tch::Tensor>| {
-        scope(|own| {
-            for alias in aliases {
-                let alias = own.adopt(alias);
-                meet();
-                own.keep(alias).close();
-            }
-            Ok(())
-        })
-    };
+fn a_refusal_leaves_a_growing_tensor_whole_and_no_failed_pass_charged() -> Result<()> {
+    let mut older = tch::Tensor::zeros([2], (Kind::Float, Device::Cpu));
+    scope_with_limit(1000, |_| Ok(older.f_resize_([1000]).unwrap_err()))?;
+    assert_eq!(older.size(), [2]);
     scope(|s| {
-        let _stays = s.zeros(&[10])?;
-        let tensors: Vec<_> =
-            (0..2000).map(|_| tch::Tensor::zeros([1], (Kind::Float, Device::Cpu))).collect();
-        assert_eq!(s.stats().live_bytes, 40 + 2000 * 4);
-        thread::scope(|threads| {
-            for _ in 0..2 {
-                let aliases = tensors.iter().map(tch::Tensor::shallow_clone).collect();
-                threads.spawn(|| keep_all(aliases).unwrap());
-            }
-        });
-        assert_eq!(s.stats().live_bytes, 40);
-        drop(tensors);
-        assert_eq!(s.stats().live_bytes, 40);
+        let weight = s.ones(&[1000])?.with_grad()?;
+        let step = |step: &Scope| {
+            let hidden = step.ones(&[1000])?.mul(&weight)?.relu()?;
+            hidden.mul(&hidden)?.sum()?.add(&hidden.relu()?.sum()?)?.backward()
+        };
+        let failed = (1..20).take_while(|count| s.nested_with_limit(count * 2000, step).is_err());
+        assert!(failed.inspect(|_| assert_eq!(s.stats().live_bytes, 4000)).count() > 8);
         Ok(())
     })
 }

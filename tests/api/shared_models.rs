@@ -83,7 +83,8 @@ fn a_trained_model_is_shared_frozen_and_leaves_its_scope() -> Result<()> {
         model.forward(&x)?.sum()?.backward()?;
         model.set_training(true)?;
         let served = model.share()?;
-        assert_eq!(s.stats().live_bytes, 0);
+        // The input, the weights and the statistics. Gradients and the optimizer have gone.
+        assert_eq!(s.stats().live_bytes, 4 * (32 + 72 + 32));
         let output = served.borrow().forward(&x)?;
         assert!(!output.requires_grad());
         assert_eq!(output.to_vec::<f32>()?, expected);

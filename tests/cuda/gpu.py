@@ -1,5 +1,6 @@
 """What the CUDA tests share. They run on a GPU, or on the double, whose kernels compute nothing."""
 
+import contextlib
 import ctypes
 import gc
 
@@ -36,3 +37,18 @@ def settle():
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def card_with_room(mebibytes):
+    settle()
+    segments = [it for it in torch.cuda.memory_snapshot() if it["device"] == it["stream"] == 0]
+    blocks = [block for it in segments if it["segment_type"] == "large" for block in it["blocks"]]
+    gaps = sorted(it["size"] for it in blocks if it["state"] == "inactive" and it["size"] > MIB)
+    ballast = [on_gpu(size / MIB) for size in gaps]
+    ballast.append(on_gpu(torch.cuda.mem_get_info()[0] // (2 * MIB) * 2 - mebibytes))
+    try:
+        yield
+    finally:
+        del ballast
+        settle()

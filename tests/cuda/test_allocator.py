@@ -29,6 +29,7 @@ def test_a_block_that_another_stream_uses_is_not_reused():
         else:
             with stream:
                 torch.cuda._sleep(10**9)
+    del x
     following = on_gpu(1).data_ptr()
     if IS_DOUBLE:
         double.cuda_double_set_busy(0)

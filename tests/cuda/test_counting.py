@@ -10,8 +10,8 @@ from torch import nn
 
 import torcharena
 from gpu import IS_DOUBLE, double, needs_two_gpus, needs_values, on_gpu, requested, settle
-from support import MIB, isolated, on_a_thread, place, same_bits
-from torcharena import ArenaWarning, Budget, arena, keep, unscoped
+from support import MIB, isolated, on_a_thread, place, program, same_bits, succeeds
+from torcharena import Budget, arena, keep, unscoped
 
 
 def live(block, device="cuda:0"):
@@ -27,6 +27,9 @@ def transformer(device="cuda:0"):
 def test_counts_equal_torchs_through_a_training_step(count):
     devices = [f"cuda:{index}" for index in range(count)]
     settle()
+    # Torch may keep their workspaces, which count in no arena.
+    for device in devices:
+        transformer(device)(torch.randn(4, 16, 64, device=device)).sum().backward()
     before, seen = [requested(index) for index in range(count)], set()
 
     def compare():
@@ -123,23 +126,39 @@ def test_torchs_own_failure_leaves_no_trace():
 
 
 @pytest.mark.parametrize("kind", [arena, Budget])
-def test_one_size_limits_the_cpu_and_warns_when_a_gpu_passes_it(kind):
-    blocks = {arena: lambda: arena(limit="2MiB"), Budget: lambda: Budget("2MiB")}
-    with blocks[kind]():
-        on_gpu(2)
-    with pytest.warns(ArenaWarning, match='limit={"cpu": "2MiB", "cuda": "2MiB"}'):
-        with blocks[kind]():
-            on_gpu(3)
+def test_one_size_limits_each_device_on_its_own(kind):
+    with kind(limit="2MiB"):
+        held = [torch.empty(2 * MIB, dtype=torch.uint8)]
+        for device in range(torch.cuda.device_count()):
+            held.append(on_gpu(2, device))
+            with pytest.raises(torch.OutOfMemoryError, match=f"cuda:{device}"):
+                on_gpu(1, device)
 
 
-def test_keep_and_unscoped_take_bytes_out_but_the_process_still_counts_the_kept():
+@needs_two_gpus
+@pytest.mark.parametrize("kind", [arena, Budget])
+def test_a_limit_covers_the_replicas_of_data_parallel(kind):
+    class Hungry(nn.Module):
+        def forward(self, x):
+            on_gpu(8, x.device)
+            return x
+
+    model, batch = nn.DataParallel(Hungry()), torch.empty(8, 4, device="cuda")
+    with kind(limit="9MiB") as block:
+        model(batch)
+    assert block.stats_on("cuda:1").peak_bytes >= 8 * MIB
+    with pytest.raises(torch.OutOfMemoryError), kind(limit="7MiB"):
+        model(batch)
+
+
+def test_kept_bytes_count_and_unscoped_ones_do_not():
     settle()
     before = torcharena.stats("cuda").live_bytes
-    with Budget({"cuda": "1MiB"}) as budget, arena(limit={"cuda": "1MiB"}) as block:
+    with Budget({"cuda": "3MiB"}) as budget, arena(limit={"cuda": "3MiB"}) as block:
         held = [keep(on_gpu(1)[5:]) for _ in range(3)]
         with unscoped():
             held.append(on_gpu(8))
-        assert live(block) == live(budget) == 0
+        assert live(block) == live(budget) == 3 * MIB
         figures = torcharena.stats("cuda")
     assert figures.live_bytes - before == 3 * MIB
     assert figures.reserved_bytes == torch.cuda.memory_reserved()
@@ -209,3 +228,40 @@ def test_training_has_the_same_bits():
         return model.parameters()
 
     assert same_bits(train(lambda: arena(limit={"cuda": "1GiB"})), train(torch.enable_grad))
+
+
+@pytest.mark.parametrize("is_unified", "01")
+def test_workspaces_that_torch_keeps_fill_no_budget(is_unified):
+    source = """
+        import os, threading, torch, torcharena
+        budget, all_done = torcharena.Budget({"cuda": "1MiB"}), threading.Barrier(5, timeout=60)
+        layer, x = torch.nn.Linear(8, 8).cuda().requires_grad_(False), torch.ones(8, 8).cuda()
+
+        def request(number):
+            with budget, torch.cuda.stream(torch.cuda.Stream()):
+                layer(x) if number % 2 else x @ x
+            all_done.wait()
+
+        for number in range(4):
+            threading.Thread(target=request, args=[number]).start()
+        all_done.wait()
+        print(budget.stats_on("cuda").live_bytes, torch.cuda.memory_allocated() >> 22 > 0)
+    """
+    settings = {"TORCH_CUBLAS_WORKSPACE_CACHE": "1", "TORCH_CUBLASLT_UNIFIED_WORKSPACE": is_unified}
+    assert succeeds(program(source, **settings)).split() == ["0", "True"]
+
+
+def test_a_percentage_is_of_each_gpus_own_memory_and_starts_nothing():
+    source = """
+        import torch, torcharena
+        for limit in "10%", {"cuda": "10%"}, {"cuda": 512, "cuda:0": "10%"}:
+            with torcharena.arena(limit=limit):
+                print(torch.cuda.is_initialized())
+                tenth = torch.cuda.mem_get_info()[1] // 10 // 512 * 512
+                torch.empty(tenth, dtype=torch.uint8, device="cuda")
+                try:
+                    torch.empty(tenth + 512, dtype=torch.uint8, device="cuda")
+                except torch.OutOfMemoryError:
+                    print("refused")
+    """
+    assert succeeds(program(source)).split() == ["False", "refused", *["True", "refused"] * 2]

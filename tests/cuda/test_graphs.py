@@ -161,3 +161,29 @@ def test_replay_computes_from_a_static_input_that_was_a_local(graph):
     others = [vector() * 7 for _ in range(8)]
     graph.replay()
     assert result.eq(2).all() and all(it.eq(7).all() for it in others)
+
+
+@isolated
+def test_a_graph_that_was_captured_before_the_first_use_keeps_its_memory():
+    static, graph = vector(), torch.cuda.CUDAGraph()
+    address = static.data_ptr()
+    with torch.cuda.graph(graph):
+        static.add_(1)
+    with pytest.warns(ArenaWarning, match="A CUDA graph uses memory"):
+        release(static)
+    assert not is_given_out(address)
+    with arena():
+        later = vector()
+    assert is_released(later)
+    graph.reset()
+    assert is_given_out(address)
+
+
+@isolated
+def test_the_first_arena_may_open_during_a_capture():
+    static, graph = vector(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), arena():
+        result = static * 2
+    with arena():
+        later = vector()
+    assert not is_released(result) and is_released(later)

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.utils import data
 
-from gpu import on_gpu
+from gpu import card_with_room, on_gpu
 from marked_suites import run_and_check_verdicts
 from support import MIB
-from torcharena import ArenaWarning, is_released
+from torcharena import is_released
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:lightning", "ignore::UserWarning:torch"
@@ -73,8 +73,37 @@ def test_a_callback_limits_releases_and_logs_by_device(fit, tmp_path):
     assert len(stored) == 3 and all(map(is_released, stored))
     with pytest.raises(torch.OutOfMemoryError, match="cuda:0"):
         fit(tmp_path, [], limit={"cpu": "1GiB", "cuda": "7MiB"})
-    with pytest.warns(ArenaWarning, match="limits the CPU alone"):
+    with pytest.raises(torch.OutOfMemoryError, match="cuda:0"):
         fit(tmp_path, [], limit="7MiB")
+
+
+def test_lightnings_batch_size_finder_spills_with_no_limit(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from torcharena.lightning import ArenaCallback
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.batch_size = nn.Sequential(*(nn.PReLU() for _ in range(32))), 1
+
+        def training_step(self, batch):
+            return self.layers(batch.repeat(1, MIB // 4)).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def train_dataloader(self):
+            return data.DataLoader(torch.ones(64, 1), self.batch_size)
+
+    def found(**options):
+        quiet = {"logger": False, "enable_progress_bar": False, "default_root_dir": tmp_path}
+        callbacks = [ArenaCallback(**options)]
+        trainer = lightning.Trainer(accelerator="cuda", devices=1, callbacks=callbacks, **quiet)
+        with card_with_room(100):
+            tuner = lightning.pytorch.tuner.Tuner(trainer)
+            return tuner.scale_batch_size(Model(), steps_per_trial=1, max_trials=3)
+
+    assert found() <= 2 < found(spill=True)
 
 
 SUITE = """
@@ -96,7 +125,7 @@ SUITE = """
         weight.register_hook(lambda _: make(2 << 20) is None or None)
         weight.sum().backward()
     @pytest.mark.memory_limit("1MiB")
-    def test_warns_of_a_plain_size(): make(2 << 20)
+    def test_fails_by_a_plain_size(): make(2 << 20)
 
     def test_fails_by_a_leak(): cache.append(make())
     def test_fails_by_a_threads_leak(): cache.append(asyncio.run(asyncio.to_thread(make)))
@@ -109,4 +138,4 @@ SUITE = """
 
 def test_the_markers_give_each_test_the_verdict_in_its_name(pytester):
     errors = run_and_check_verdicts(pytester, SUITE, count=9)
-    assert errors == ["LeakError"] * 2 + ["OutOfMemoryError"] * 3
+    assert errors == ["LeakError"] * 2 + ["OutOfMemoryError"] * 4

@@ -29,7 +29,7 @@ def test_what_autograds_threads_make_has_its_line_module_and_role():
         loss.backward()
 
     model = model_on("cuda")
-    step(), model.zero_grad()  # makes cuBLAS's workspaces
+    step(), model.zero_grad()
     with arena(profile=True) as block:
         step()
     report = block.report()
@@ -74,7 +74,7 @@ def test_torchs_own_error_gets_the_lines_of_the_device_that_ran_out(options):
     with pytest.raises(torch.OutOfMemoryError) as caught, arena(**options):
         held = on_gpu(1, "cpu"), on_gpu(2), on_gpu(3, "cuda:1")
         on_gpu(1 << 20, "cuda:1")
-    [note] = caught.value.__notes__
+    [note] = [it for it in caught.value.__notes__ if not it.startswith("What would help:")]
     heading, line = note.split("\n  ")
     assert "holds 3.0 MiB on cuda:1" in heading
     assert line.startswith("3.0 MiB in 1 tensor") and line.endswith(place(on_gpu, "torch.empty"))

@@ -1,60 +1,18 @@
-"""A GPU's saved tensors move to pinned host memory, on a side stream, in the right order."""
+"""A GPU's saved tensors move to the host, on a side stream, in the right order."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from spilling import chain, moved, open_files, train
+from steps import FLOATS, LAYERS, LIMIT, Step, pinned
 
-from gpu import IS_DOUBLE, double, needs_double, needs_two_gpus, needs_values, on_gpu
-from support import MIB, same_bits
-from torcharena import arena, keep
+from gpu import double, needs_double, needs_two_gpus, needs_values, on_gpu
+from support import isolated, same_bits
+from torcharena import arena, keep, trim
 
-LAYERS, LIMIT = 16, 16 * MIB
-# Not a power of two, so each goes in several pieces.
-FLOATS = 5 * MIB // 8 + 3
-
-
-@pytest.fixture(autouse=True)
-def work_is_done_as_late_as_cuda_allows():
-    if IS_DOUBLE:
-        double.cuda_double_set_lazy(True)
-    yield
-    if IS_DOUBLE:
-        double.cuda_double_set_lazy(False)
-
-
-class Layer(torch.autograd.Function):
-    """Saves a copy of `value`, and in backward copies that to `found`. The double can do copies."""
-
-    @staticmethod
-    def forward(ctx, link, value, found):
-        ctx.save_for_backward(value.clone())
-        ctx.found = found
-        return link.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        ctx.found.copy_(*ctx.saved_tensors)
-        return gradient, None, None
-
-
-class Step:
-    def __init__(self, *devices):
-        self.values = [torch.randn(FLOATS).to(it) for it in devices for _ in range(LAYERS)]
-        self.found = [torch.empty(FLOATS, device=it.device) for it in self.values]
-        torch.cuda.synchronize()
-
-    def forward(self, streams=(None,)):
-        link = torch.empty((), device="cuda", requires_grad=True)
-        for layer, (value, found) in enumerate(zip(self.values, self.found, strict=True)):
-            with torch.cuda.stream(streams[layer % len(streams)]):
-                link = Layer.apply(link.to(value.device), value, found)
-        return link
-
-    def check(self):
-        torch.cuda.synchronize()
-        assert same_bits([it.cpu() for it in self.found], [it.cpu() for it in self.values])
-        for found in self.found:
-            found.copy_(torch.zeros(FLOATS))
+pytestmark = pytest.mark.usefixtures("late_work")
 
 
 @needs_double
@@ -80,7 +38,7 @@ def test_a_step_keeps_its_limit_and_gets_every_value_back(other_streams, tmp_pat
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         with arena(limit={"cuda": LIMIT}, spill=tmp_path) as block:
             link = step.forward(streams)
-            assert not open_files(tmp_path) and block.stats.live_bytes == 0
+            assert not open_files(tmp_path) and block.stats.live_bytes >= moved(block, "cuda:0")
             link.backward()
         step.check()
         # Torch holds a freed block until the other stream that used it has caught up.
@@ -88,6 +46,69 @@ def test_a_step_keeps_its_limit_and_gets_every_value_back(other_streams, tmp_pat
         assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= most
         assert block.stats_on("cuda").peak_bytes <= LIMIT
         assert moved(block, "cuda:0") == (LAYERS - 6) * 4 * FLOATS
+
+
+class Scattered(torch.autograd.Function):
+    """Writes and reads its saved tensor on streams that `choose` picks, as torch allows."""
+
+    @staticmethod
+    def forward(ctx, link, value, found, streams, choose):
+        ctx.home, writer, reader, ctx.late_reader = (choose(streams) for _ in range(4))
+        ctx.found, ctx.is_recorded = found, choose([False, True])
+        with torch.cuda.stream(ctx.home):
+            saved = torch.empty_like(value)
+        writer.wait_stream(ctx.home)
+        with torch.cuda.stream(writer):
+            saved.copy_(value)
+        reader.wait_event(writer.record_event())
+        with torch.cuda.stream(reader):
+            found[0].copy_(saved)
+        ctx.done = reader.record_event()
+        if ctx.is_recorded:
+            for stream in writer, reader, ctx.late_reader:
+                saved.record_stream(stream)
+        ctx.save_for_backward(saved)
+        return link.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.late_reader.wait_event(ctx.done)
+        (saved,) = ctx.saved_tensors
+        with torch.cuda.stream(ctx.late_reader):
+            ctx.found[1].copy_(saved)
+        if not ctx.is_recorded:
+            ctx.home.wait_stream(ctx.late_reader)
+        return gradient, None, None, None, None
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_no_mix_of_streams_events_and_record_stream_gives_a_wrong_value(seed):
+    choose, floats = random.Random(seed).choice, 1 << 14
+    streams = [torch.cuda.current_stream(), *(torch.cuda.Stream() for _ in range(1 + seed % 3))]
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(3):  # the later passes write ahead
+        values = torch.randn(LAYERS, floats, generator=generator)
+        on_device, found = values.cuda(), torch.zeros(LAYERS, 2, floats).cuda()
+        torch.cuda.synchronize()
+        # With the CPU's, some go on to the file.
+        limit = {"cuda": (3 + seed % 5) * 4 * floats, "cpu": 32 * floats if seed % 2 else None}
+        with arena(limit=limit, spill=True) as block:
+            link = torch.empty((), device="cuda", requires_grad=True)
+            for layer in range(LAYERS):
+                link = Scattered.apply(link, on_device[layer], found[layer], streams, choose)
+            link.backward()
+        torch.cuda.synchronize()
+        assert moved(block, "cuda:0") and found.cpu().eq(values[:, None]).all()
+
+
+@needs_double
+def test_one_wait_for_the_device_serves_a_batch():
+    step = Step("cuda")
+    with arena(limit={"cuda": 3 * LIMIT}, spill=True) as block:
+        link, before = step.forward(), double.cuda_double_device_waits()
+        on_gpu(40)
+        assert double.cuda_double_device_waits() == before + 1
+        assert link.grad_fn and moved(block, "cuda:0") > 8 * 4 * FLOATS
 
 
 def test_a_retained_graph_moves_out_again_and_comes_back_after_the_block():
@@ -122,7 +143,8 @@ def test_each_device_fits_its_own_limit():
         step.forward().backward()
     torch.cuda.synchronize(1)
     step.check()
-    assert moved(block, "cuda:0") == moved(block, "cuda:1") > moved(block, "cpu") > 0
+    assert moved(block, "cuda:0") == moved(block, "cuda:1") == (LAYERS - 6) * 4 * FLOATS
+    assert moved(block, "cpu") > 0 and block.stats.peak_bytes <= 2 * LIMIT
 
 
 @needs_double
@@ -144,6 +166,72 @@ def test_what_a_cuda_graph_has_captured_stays():
         with pytest.raises(torch.OutOfMemoryError):
             on_gpu(16)
         assert link.grad_fn and moved(block, "cuda:0") == 0
+
+
+@pytest.mark.parametrize("thread", ["this", "another"])
+def test_nothing_moves_or_is_waited_for_during_a_capture(thread):
+    def begin():
+        with torch.cuda.stream(stream):
+            graph.capture_begin()
+
+    def end():
+        with torch.cuda.stream(stream):
+            graph.capture_end()
+
+    step, graph, stream = Step("cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with ThreadPoolExecutor(1) as pool, arena(limit={"cuda": LIMIT}, spill=True) as block:
+        run = {"this": lambda work: work(), "another": lambda work: pool.submit(work).result()}
+        dropped, link = step.forward(), step.forward()
+        before = moved(block, "cuda:0")
+        run[thread](begin)
+        del dropped
+        with pytest.raises(torch.OutOfMemoryError):
+            on_gpu(8)
+        assert moved(block, "cuda:0") == before
+        run[thread](end)
+        link.backward()
+    step.check()
+
+
+def test_a_tensor_that_is_out_cannot_come_back_during_a_capture():
+    step = Step("cuda")
+    with arena(limit={"cuda": LIMIT}, spill=True):
+        link = step.forward()
+        on_gpu(15)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            with pytest.raises(RuntimeError, match="graph is being captured"):
+                assert link.grad_fn.saved_tensors
+        link.backward()
+    step.check()
+
+
+@needs_double
+@isolated
+def test_a_failed_copy_is_not_out_of_memory_and_loses_no_tensor():
+    step = Step("cuda")
+    with arena(limit={"cuda": 3 * LIMIT}, spill=True):
+        link = step.forward()
+        for needs_a_copy in lambda: on_gpu(47), lambda: link.grad_fn.saved_tensors:
+            double.cuda_double_set_copies_fail(True)
+            with pytest.raises(RuntimeError, match="GPU and host memory failed") as raised:
+                needs_a_copy()
+            assert raised.type is RuntimeError and "out of memory" not in str(raised.value)
+            double.cuda_double_set_copies_fail(False)
+            needs_a_copy()
+        link.backward()
+    step.check()
+
+
+def test_trim_gives_idle_pinned_memory_back():
+    step = Step("cuda")
+    trim()
+    before = pinned()
+    with arena(limit={"cuda": LIMIT}, spill=True):
+        step.forward().backward()
+    step.check()
+    assert pinned() > before
+    trim()
+    assert pinned() <= before
 
 
 @pytest.mark.parametrize("compares", [False, pytest.param(True, marks=needs_values)])

@@ -146,6 +146,8 @@ def creates_gradient_graphs(state):
             leaf.square().sum().backward(create_graph=True)
     if state.cure == ".grad to None":
         leaf.grad = None
+    # A GPU's autograd thread lets go of one pass's results in its own time, but before the next.
+    torch.ones((), device=leaf.device, requires_grad=True).neg().backward()
 
 
 def lends_to_native_code(state):

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import json
-import sys
 import tempfile
 import textwrap
 import types
@@ -13,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from support import MIB
-from torcharena import LeakWarning, _cli, arena, stats
+from support import MIB, python
+from torcharena import LeakWarning, arena, stats
 
 # The watch looks at no smaller growth, so a loop that stays below this cannot test it.
 THRESHOLD = 32 * MIB
@@ -68,6 +67,7 @@ def watch(step, passes=20, state=None, batches=None, **options):
 class Ran(NamedTuple):
     code: int
     document: dict
+    output: str
 
     def of_kind(self, kind):
         return [group for group in self.document["groups"] if group["kind"] == kind]
@@ -78,12 +78,14 @@ def size(group):
 
 
 def run(source, *flags):
-    """`torcharena run --fail-on-leak`, in this process. Call it once, from an isolated test."""
+    """`torcharena run --fail-on-leak`, for a program that may import the tests' own modules."""
     with tempfile.TemporaryDirectory() as folder:
         script, report = Path(folder, "job.py"), Path(folder, "report.json")
         script.write_text(textwrap.dedent(source))
-        sys.argv[1:] = ["run", "--fail-on-leak", "--json", str(report), *flags, str(script)]
-        return Ran(_cli.main() or 0, json.loads(report.read_text()))
+        command = ["-m", "torcharena", "run", "--fail-on-leak", "--json", report, *flags, script]
+        result = python(*command, PYTHONPATH=str(Path(__file__).parent))
+        assert report.exists(), result.stderr
+        return Ran(result.returncode, json.loads(report.read_text()), result.stdout)
 
 
 def run_steps(step, passes=20, device="cpu", cure=None):

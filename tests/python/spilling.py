@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from support import MIB, same_bits
-from torcharena import arena, keep
+from torcharena import arena, keep, trim
 
 # One activation of `chain` is 1 MiB.
 ROWS, WIDTH, DEPTH, LIMIT = 4096, 64, 12, 7 * MIB
+ACTIVATION = nn.Tanh
 
 
 def cnn():
@@ -29,7 +30,7 @@ def transformer():
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.gru = nn.LSTM(16, 16), nn.GRU(16, 32, num_layers=4)
+        self.lstm, self.gru = nn.LSTM(16, 16), nn.GRU(16, 32, num_layers=6)
 
     def forward(self, x):
         return self.gru(self.lstm(x)[0])[0]
@@ -41,8 +42,17 @@ def rnn():
 
 def chain():
     torch.manual_seed(0)
-    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(DEPTH)]
+    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), ACTIVATION()) for _ in range(DEPTH)]
     return nn.Sequential(*layers), torch.randn(ROWS, WIDTH)
+
+
+def push_everything_out():
+    """Asks for all the room that there is under `LIMIT`."""
+    torch.empty(LIMIT - MIB // 2, dtype=torch.uint8)
+
+
+def leaf():
+    return torch.randn(MIB // 4, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
 
 def gradients(model):
@@ -83,6 +93,12 @@ def open_files(folder):
         with contextlib.suppress(FileNotFoundError):
             targets[int(name)] = os.readlink(f"/proc/self/fd/{name}")
     return {file: target for file, target in targets.items() if target.startswith(f"{folder}/")}
+
+
+def has_no_file(folder):
+    """One that holds no tensor closes by itself, some seconds later."""
+    trim()
+    return not open_files(folder) and not os.listdir(folder)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ import torch
 MIB = 1 << 20
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 300
+# How many times slower the tests run than usual. `make sanitize` sets it.
+slowdown = 1
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
@@ -65,6 +67,11 @@ def isolated(test):
         assert process.exitcode == 0
 
     return launch
+
+
+def rounds(count):
+    """The length of a long loop, so that the test still finishes under Memcheck."""
+    return max(1, count // slowdown)
 
 
 def python(*arguments, cwd=None, **environment):

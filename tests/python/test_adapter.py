@@ -21,7 +21,7 @@ SIZES = {
 
 
 def source(pattern):
-    text = "\n".join(file.read_text() for file in (ROOT / "src" / "sys").rglob(pattern))
+    text = "\n".join(file.read_text() for file in (ROOT / "crates" / "torch").rglob(pattern))
     return re.sub(r"//.*", "", text)
 
 

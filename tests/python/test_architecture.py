@@ -2,6 +2,7 @@
 
 import graphlib
 import re
+import tomllib
 from collections import defaultdict
 
 import pytest
@@ -9,32 +10,34 @@ from imports import Crate, python_imports
 
 from support import ROOT
 
-# What each top-level folder of the crate may use.
+CRATES = {name: ROOT / "crates" / name / "src" for name in ("core", "torch", "python")}
+CRATES["api"] = ROOT / "src"
+# What each folder of the core may use. Cargo holds the crates themselves to their order.
 MAY_USE = {
-    "python": {"sys", "spill", "scope", "leaks", "profile", "pool", "budget", "os"},
-    "handles": {"sys", "scope", "pool", "budget"},
-    "sys": {"spill", "pool", "budget", "os"},
     "scope": {"budget"},
-    "spill": {"budget", "os"},
-    "leaks": {"budget"},
-    "profile": set(),
-    "pool": {"budget", "os"},
-    "budget": set(),
-    "os": set(),
+    "pager": {"pool", "budget", "os", "thresholds"},
+    "spill": {"pager", "budget", "os", "thresholds"},
+    "leaks": {"budget", "thresholds"},
+    "profile": {"thresholds"},
+    "pool": {"budget", "os", "thresholds"},
+    "budget": {"thresholds"},
+    "os": {"thresholds"},
 }
 # From the top down. The public modules are above them all.
 PACKAGE_LAYERS = [
+    "_startup",
     "_cli",
     "_integrations",
     "_api",
     "_callbacks",
+    "_hooks",
     "_errors",
     "_report",
     "_loader",
+    "_job",
     "_lines",
     "_native",
 ]
-MAY_USE_THE_C_API = [("python", "cpython"), ("sys",)]
 
 
 def each_uses_those_after_it(layers):
@@ -71,11 +74,14 @@ def circles(imports):
     return found
 
 
-def crate_faults(crate):
-    imports = {(user, used) for user, used in crate.imports() if user != ("lib",)}
-    order = re.search(r"(`\w+`,\s+(//!\s+)?)+`\w+`\.", crate.files["python",].read_text())[0]
-    extension = each_uses_those_after_it(re.findall(r"\w+", order))
-    return wrong_way(imports, MAY_USE) + wrong_way(imports, extension, ("python",))
+def crate_faults(crate, may_use):
+    return wrong_way({it for it in crate.imports() if it[0] != ("lib",)}, may_use)
+
+
+def layers_of(crate):
+    """The order that its `lib.rs` states."""
+    order = re.search(r"(`\w+`,\s+(//!\s+)?)+`\w+`\.", crate.files["lib",].read_text())[0]
+    return each_uses_those_after_it(re.findall(r"\w+", order))
 
 
 def package_faults(imports):
@@ -89,7 +95,7 @@ def c_api_users(crate):
         "/".join(module)
         for module in sorted(crate.files)
         if any(path[:2] == ("pyo3", "ffi") for path in crate.paths(module))
-        and not any(module[: len(folder)] == folder for folder in MAY_USE_THE_C_API)
+        and module[0] != "cpython"
     ]
 
 
@@ -102,8 +108,8 @@ def undocumented_folders(crate):
 
 
 @pytest.fixture(scope="module")
-def crate():
-    return Crate(ROOT / "src")
+def crates():
+    return {name: Crate(folder) for name, folder in CRATES.items()}
 
 
 @pytest.fixture(scope="module")
@@ -111,21 +117,32 @@ def package():
     return python_imports(ROOT / "python" / "torcharena")
 
 
-def test_rust_folders_use_only_the_layers_below_them(crate):
-    assert (("sys", "allocator"), ("pool",)) in crate.imports()
-    assert crate_faults(crate) == []
+def test_rust_folders_use_only_the_layers_below_them(crates):
+    core, extension = crates["core"], crates["python"]
+    assert (("pool",), ("budget", "charge")) in core.imports()
+    assert (("limits", "payer"), ("arenas", "arena")) in extension.imports()
+    assert crate_faults(core, MAY_USE) + crate_faults(extension, layers_of(extension)) == []
 
 
-def test_rust_imports_form_no_circle(crate):
-    assert circles(crate.imports()) == []
+@pytest.mark.parametrize("name", CRATES)
+def test_rust_imports_form_no_circle(crates, name):
+    assert circles(crates[name].imports()) == []
 
 
-def test_only_cpython_and_sys_use_the_interpreters_c_api(crate):
-    assert c_api_users(crate) == []
+def test_only_cpython_and_the_torch_crate_use_the_interpreters_c_api(crates):
+    assert c_api_users(crates["python"]) + c_api_users(crates["api"]) == []
 
 
-def test_each_rust_folder_says_what_it_is_for(crate):
-    assert undocumented_folders(crate) == []
+def test_the_core_depends_on_neither_libtorch_nor_python():
+    packages = tomllib.loads((ROOT / "Cargo.lock").read_text())["package"]
+    needs = {package["name"]: package.get("dependencies", []) for package in packages}
+    assert "libc" in needs["torcharena-core"]
+    assert not {"pyo3", "tch", "torch-sys", "torcharena-torch"} & set(needs["torcharena-core"])
+
+
+@pytest.mark.parametrize("name", CRATES)
+def test_each_rust_folder_says_what_it_is_for(crates, name):
+    assert undocumented_folders(crates[name]) == []
 
 
 def test_python_modules_use_only_the_layers_below_them(package):
@@ -150,23 +167,26 @@ def test_faults_planted_in_rust_are_found(tmp_path):
         "pool/mod.rs": "pub(crate) use {heap::Heap, slabs::Slab};",
         "pool/heap.rs": "use super::{slabs::{self, Slab as Other}};",
         "pool/slabs.rs": "use super::Heap;",
-        "python/mod.rs": "//! In this order: `block`,\n//! `host`, `cpython`.",
-        "python/block.rs": "use crate::python::host;",
-        "python/host.rs": "use pyo3::{ffi, prelude::*};\nfn f() { super::block::end() }",
-        "python/cpython.rs": "use pyo3::ffi;",
-        "python/unlisted.rs": "use super::cpython::Frame;",
     }
-    crate = Crate(write(tmp_path, files))
-    assert crate_faults(crate) == [
-        "budget uses pool",
-        "python/host uses python/block",
-        "python/unlisted uses python/cpython",
+    core = Crate(write(tmp_path / "core", files))
+    assert crate_faults(core, MAY_USE) == ["budget uses pool"]
+    assert circles(core.imports()) == ["pool: heap -> slabs -> heap"]
+    assert undocumented_folders(core) == ["pool"]
+
+    files = {
+        "lib.rs": "//! In this order: `block`,\n//! `host`, `cpython`.",
+        "block.rs": "use crate::host;",
+        "host.rs": "use pyo3::{ffi, prelude::*};\nfn f() { super::block::end() }",
+        "cpython.rs": "use pyo3::ffi;",
+        "unlisted.rs": "use super::cpython::Frame;",
+    }
+    extension = Crate(write(tmp_path / "extension", files))
+    assert crate_faults(extension, layers_of(extension)) == [
+        "host uses block",
+        "unlisted uses cpython",
     ]
-    assert circles(crate.imports()) == [
-        "pool: heap -> slabs -> heap",
-        "python: block -> host -> block",
-    ]
-    assert c_api_users(crate) == ["python/host"] and undocumented_folders(crate) == ["pool"]
+    assert circles(extension.imports()) == [": block -> host -> block"]
+    assert c_api_users(extension) == ["host"]
 
 
 def test_faults_planted_in_python_are_found(tmp_path):

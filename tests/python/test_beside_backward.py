@@ -11,16 +11,17 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import isolated
+from support import isolated, rounds
 from torcharena import ArenaError, LeakError, ReleasedError, arena, is_released, keep, leak_check
+from torcharena._loader.extension import native
 
 
 @contextlib.contextmanager
-def paused_in_backward(loss, at):
+def paused_in_backward(loss, at, start=torch.Tensor.backward):
     """Another thread's pass stops where the gradient of `at` is known, until the block ends."""
     inside, go = threading.Event(), threading.Event()
     at.register_hook(lambda gradient: (inside.set(), go.wait(), None)[2])
-    thread = threading.Thread(target=loss.backward)
+    thread = threading.Thread(target=start, args=[loss])
     thread.start(), inside.wait()
     try:
         yield
@@ -72,9 +73,10 @@ def test_release_all_is_not_held_up_by_an_unrelated_pass():
 def test_keep_in_a_hook_takes_the_gradient_too():
     weight = torch.ones(1000, requires_grad=True)
     weight.register_post_accumulate_grad_hook(lambda it: keep(it) is None or None)
-    with arena() as block:
+    before = native.kept_bytes("cpu")
+    with arena():
         (weight * 2).sum().backward()
-    assert weight.grad.sum() == 2000 and block.stats.live_bytes == 0
+    assert weight.grad.sum() == 2000 and native.kept_bytes("cpu") - before == 4000
 
 
 class WhenFreed(torch.autograd.Function):
@@ -158,7 +160,7 @@ def test_a_loss_that_is_handed_to_another_thread_gives_a_whole_gradient_or_raise
     losses, seen, thread = queue.Queue(2), set(), threading.Thread(target=work)
     thread.start()
     losses.put(forward())
-    for _ in range(1000):
+    for _ in range(rounds(1000)):
         with arena(free_graphs=True):
             losses.put(forward(), timeout=30)
     losses.put(None), thread.join()
@@ -178,3 +180,36 @@ def test_a_graph_that_another_thread_is_detaching_is_not_read():
         stored.append(torch.ones(1))
     go.set(), thread.join()
     assert is_released(stored[0]) and model.last.grad_fn is None
+
+
+def test_a_pass_that_torchscript_starts_is_known():
+    if not hasattr(torch.jit, "CompilationUnit"):
+        pytest.skip("this torch has no TorchScript")
+    scripted = torch.jit.CompilationUnit("def start(loss):\n    loss.backward()\n").start
+    weight, stored = torch.ones(1000, requires_grad=True), {}
+    with pytest.raises(LeakError) as caught, contextlib.ExitStack() as stack:
+        with leak_check():
+            stored["loss"] = weight.exp().sum()
+            stack.enter_context(paused_in_backward(stored["loss"], stored["loss"], scripted))
+    assert [group.pinned_bytes for group in caught.value.report.leaks] == [0]
+
+
+def test_a_pass_from_a_gradient_edge_reaches_only_its_own_graph():
+    weight, stored = torch.ones(2, requires_grad=True), []
+    running = (weight * 3).sum()
+    edge = torch.autograd.graph.get_gradient_edge(running)
+    start = lambda _: torch.autograd.backward([edge], [torch.ones(())])  # noqa: E731
+    with paused_in_backward(running, running, start), arena(free_graphs=True):
+        stored.append((weight * 5).sum())
+    with pytest.raises(ReleasedError):
+        stored[0].backward()
+
+
+@pytest.mark.parametrize("detach", [torch.Tensor.detach_, torch.detach_, torch.ops.aten.detach_])
+def test_detaching_takes_the_node_off_before_it_is_freed(detach):
+    seen, weight = [], torch.ones(2, requires_grad=True)
+    x = WhenFreed.apply(weight, lambda: seen.append((x.grad_fn, x.requires_grad))).sin()
+    with pytest.raises(RuntimeError, match="detach views"):
+        detach(x[0])
+    detach(x)
+    assert seen == [(None, False)]

@@ -1,17 +1,21 @@
 """What the end of a block releases, and what escapes."""
 
+import asyncio
 import collections
+import ctypes
 import gc
 import textwrap
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import mebibytes
-from torcharena import ReleasedError, arena, is_released, keep, unscoped
+from support import mebibytes, on_a_thread
+from torcharena import ReleasedError, Resource, arena, is_released, keep, release, unscoped
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -128,12 +132,54 @@ def test_a_numpy_array_and_a_detached_alias_keep_their_bytes():
     assert outer[0].tolist() == outer[1].tolist() == [0, 1, 2, 3]
 
 
-def test_a_weak_reference_and_an_address_are_no_holders():
-    cache, finalised = weakref.WeakValueDictionary(), []
+@pytest.mark.parametrize("take", [lambda x: x, lambda x: x[1:], lambda x: x.requires_grad_()])
+def test_a_weak_cache_keeps_its_entry_while_a_local_holds_the_tensor(take):
+    cache = weakref.WeakValueDictionary()
     with arena():
-        x = cache["x"] = torch.ones(3)
-        weakref.finalize(x, finalised.append, x.data_ptr())
-    assert is_released(x) and not cache and len(finalised) == 1
+        x = take(cache.setdefault("x", torch.ones(3)))
+    assert not is_released(x) and cache["x"].sum() == 3
+    del x
+    assert not cache
+
+
+ADDRESSES = {
+    "data_ptr": lambda x: x.data_ptr(),
+    "of a view that is gone": lambda x: x[:5].data_ptr(),
+    "of an alias that is gone": lambda x: x.detach().data_ptr(),
+    "of the storage": lambda x: x.untyped_storage().data_ptr(),
+    "of an array that is gone": lambda x: x.numpy().ctypes.data,
+    "through DLPack": lambda x: np.from_dlpack(x).ctypes.data,
+    "of an attribute": lambda x: vars(x).setdefault("scales", [x.clone()])[0].data_ptr(),
+    "on another thread": lambda x: on_a_thread(x.detach().data_ptr),
+}
+
+
+@pytest.mark.parametrize("address_of", ADDRESSES.values(), ids=ADDRESSES)
+def test_an_address_is_good_while_a_local_holds_the_tensor(address_of):
+    with arena() as block:
+        x, other = torch.arange(1000.0), torch.ones(1000)
+        values = (ctypes.c_float * 1000).from_address(address_of(x))
+    with arena():
+        reused = [torch.full((1000,), -1.0) for _ in range(4)]
+    assert is_released(other) and not is_released(x) and values[:] == list(range(1000))
+    del x
+    assert block.stats.live_bytes == 0
+
+
+def test_a_weak_reference_to_the_storage_lets_a_local_escape():
+    with arena():
+        x, y, looked_at = torch.ones(3), torch.ones(3), torch.ones(3)
+        native, weak = StorageWeakRef(x.untyped_storage()), weakref.ref(y.untyped_storage())
+        looked_at.untyped_storage().nbytes()
+    assert not native.expired() and weak() is not None and is_released(looked_at)
+
+
+def test_a_search_of_the_heap_meets_no_released_tensor():
+    with arena():
+        x = torch.ones(3)
+    release(y := torch.ones(3))
+    found = {id(it) for it in gc.get_objects()}
+    assert is_released(x) and not found & {id(x), id(y)}
 
 
 def test_attributes_and_hooks_of_a_released_tensor_go():
@@ -307,12 +353,21 @@ def test_a_function_with_hundreds_of_variables():
     assert all(map(is_released, names["run"]()))
 
 
-def test_an_exception_releases_and_passes_through_unchanged():
-    error = KeyError("mine")
-    with pytest.raises(KeyError) as caught, arena():
-        x = torch.ones(1)
+@pytest.mark.parametrize("error", [KeyError("mine"), SystemExit(1), asyncio.CancelledError()])
+def test_an_exception_leaves_the_locals_to_its_handler_and_closes_handles(error):
+    freed = []
+    with pytest.raises(type(error)) as caught, arena():
+        x, parts, resource = torch.ones(1), [torch.ones(1)], Resource(1, freed.append)
         raise error
     assert caught.value is error and not hasattr(error, "__notes__")
+    assert x == parts[0] == 1 and freed == [1]
+
+
+@pytest.mark.parametrize(("policy", "error"), [("all", KeyError), ("locals", MemoryError)])
+def test_release_all_and_running_out_of_memory_release_in_spite_of_an_exception(policy, error):
+    with pytest.raises(error), arena(release=policy):
+        x = torch.ones(1)
+        raise error
     assert is_released(x)
 
 
@@ -351,7 +406,7 @@ def test_what_escapes_belongs_to_the_enclosing_arena():
         assert results[0].sum() == handed.sum() == 2
     assert is_released(results[0]) and is_released(handed) and kept.sum() == 2
     assert inner.stats[:4] == (3, 0, 1, 2)
-    assert outer.stats.live_bytes == 0 and outer.stats.peak_bytes >= 24
+    assert outer.stats.live_bytes == kept.nbytes and outer.stats.peak_bytes >= 24
 
 
 def test_escape_at_top_level_hands_to_no_arena():
@@ -412,7 +467,8 @@ def test_a_finalizer_may_use_arenas_during_the_exit():
     with arena():
         tensors = [torch.ones(1) for _ in range(3)]
         for tensor in tensors:
-            weakref.finalize(tensor, finalise)
+            tensor.attribute = set()
+            weakref.finalize(tensor.attribute, finalise)
     assert seen == [True] * 3 and all(map(is_released, tensors))
 
 

@@ -1,4 +1,4 @@
-"""A `Budget` follows work across tasks and threads, and an arena warns when its limit cannot."""
+"""`Budget`. The work that any limit follows is in `test_started_work.py`."""
 
 import asyncio
 import contextlib
@@ -7,33 +7,17 @@ import os
 import random
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from support import MIB, isolated, mebibytes, on_a_thread
-from torcharena import ArenaError, ArenaWarning, Budget, arena, is_released, keep, unscoped
+from torcharena import ArenaError, Budget, arena, is_released, unscoped
 
 
 def work():
     mebibytes(2)
-
-
-async def work_async():
-    work()
-
-
-async def in_a_task():
-    await asyncio.create_task(work_async())
-
-
-INHERITING = {
-    "task": in_a_task,
-    "gather": lambda: asyncio.gather(work_async()),
-    "to_thread": lambda: asyncio.to_thread(work),
-}
 
 
 def is_covered():
@@ -52,16 +36,6 @@ def test_it_counts_limits_and_releases_nothing():
     work()
     del x
     assert budget.stats.live_bytes == 0 and budget.stats_on("cuda:3") == (0, 0, 0)
-
-
-@pytest.mark.parametrize("start", INHERITING.values(), ids=INHERITING)
-def test_it_covers_what_inherits_its_context(start):
-    async def request():
-        with Budget("1MiB"):
-            await start()
-
-    with pytest.raises(torch.OutOfMemoryError):
-        asyncio.run(request())
 
 
 def test_it_covers_no_other_task_and_nothing_after_its_block():
@@ -89,7 +63,7 @@ def test_it_is_found_among_any_number_of_context_variables():
                 assert number % 100 or is_covered()
             inherited = contextvars.copy_context()
             assert on_a_thread(lambda: inherited.run(is_covered))
-            assert not on_a_thread(is_covered)
+            assert not on_a_thread(lambda: contextvars.Context().run(is_covered))
             # A context that is only a value in this one is not this one.
             holder = contextvars.Context()
             holder.run(contextvars.ContextVar("held").set, inherited)
@@ -108,9 +82,9 @@ def test_nested_budgets_and_arenas_all_apply_and_a_refusal_charges_none():
     assert block.stats.peak_bytes == 3 * MIB
 
 
-def test_keep_and_unscoped_leave_it_but_one_inside_unscoped_applies():
+def test_unscoped_leaves_it_but_one_inside_unscoped_applies():
     with Budget("1MiB") as budget:
-        held = [keep(mebibytes(1)) for _ in range(3)]
+        held = []
         with unscoped():
             held.append(mebibytes(2))
             with Budget("1MiB"):
@@ -195,15 +169,16 @@ def test_a_generator_stays_covered_when_each_step_has_a_fresh_context():
     assert [on_a_thread(step) for _ in range(4)] == [True, True, True, None]
 
 
-def test_one_that_a_context_manager_enters_in_a_throwaway_context_warns():
+@pytest.mark.parametrize("kind", [Budget, arena])
+def test_one_that_a_context_manager_enters_in_a_throwaway_context_is_an_error(kind):
     @contextlib.contextmanager
     def dependency():
-        with Budget("1MiB"):
+        with kind(limit="1MiB"):
             yield
 
     manager = dependency()
     contextvars.copy_context().run(manager.__enter__)
-    with pytest.warns(ArenaWarning, match="async def"):
+    with pytest.raises(ArenaError, match="async def"):
         contextvars.copy_context().run(manager.__exit__, None, None, None)
 
 
@@ -215,44 +190,6 @@ def test_a_forked_child_is_covered_only_by_what_it_enters():
             with budget:
                 os._exit(was_covered or not is_covered())
         assert os.waitpid(child, 0)[1] == 0
-
-
-STARTS = {**INHERITING, "executor": lambda: asyncio.get_running_loop().run_in_executor(None, work)}
-
-
-@pytest.mark.parametrize("way", STARTS)
-@isolated
-def test_an_arena_warns_when_work_that_it_started_passes_its_limit(way):
-    async def request(limit):
-        with arena(limit=limit):
-            await STARTS[way]()
-
-    asyncio.run(request("2MiB"))
-    with pytest.warns(ArenaWarning, match="Budget"):
-        asyncio.run(request("1MiB"))
-    for action, count in {"always": 3, "default": 1}.items():
-        with warnings.catch_warnings(record=True, action=action) as seen:
-            for _ in range(3):
-                asyncio.run(request("1MiB"))
-        assert len(seen) == count
-
-
-def test_an_arena_does_not_warn_of_work_that_is_not_its_own():
-    def batches():
-        with arena(limit="1MiB"):
-            yield
-
-    for _ in batches():
-        work()
-    go = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        earlier = pool.submit(lambda: go.wait() and work())
-        with arena(limit="1MiB") as block:
-            go.set()
-            earlier.result()
-            with unscoped():
-                on_a_thread(work)
-    assert block.stats.peak_bytes == 0
 
 
 def test_bind_covers_work_that_a_decorator_or_a_callable_object_hides():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import textwrap
+import types
 
 import pytest
 import torch
@@ -191,3 +192,82 @@ def test_each_of_many_blocks_and_names_gets_its_own_answer(run):
     blocks = "".join(f"\n y = h{n} + 1\n with arena(): p{n} = y + 0; h{n} = y + 0" for n in numbers)
     names = run(f"{start}\nfor _ in range(2):{blocks}")
     assert all(names[f"h{n}"] == 2 and is_released(names[f"p{n}"]) for n in numbers)
+
+
+SKIPS = """
+    seen = []
+    for step in range(2):
+        with arena():
+            with {}():
+                h = {{0: torch.ones(())}}[step]
+            seen.append(h.item())
+"""
+
+
+@scopes
+@pytest.mark.parametrize("name", ["no_grad", "stream", "open", "torch.autocast"])
+def test_a_manager_is_known_by_what_it_is_and_not_by_its_name(run, name):
+    swallowing = lambda: contextlib.suppress(KeyError)  # noqa: E731
+    source = SKIPS.format(name.replace("torch.", "fake."))
+    names = dict.fromkeys(["no_grad", "stream", "open"], swallowing)
+    names["fake"] = types.ModuleType("torch")
+    names["fake"].autocast = swallowing
+    if run is in_a_function:
+        body = textwrap.indent(textwrap.dedent(source), "    ")
+        source = f"def run():{body}    return seen\nseen = run()"
+    assert cells(source, **names)["seen"] == [1, 1]
+
+
+def test_a_name_that_comes_to_mean_another_manager_is_looked_at_again():
+    body = "with arena():\n   with mode(): h = make(step)\n   h.item()"
+    names = cells(f"def run():\n for step in range(2):\n  {body}\n return h")
+    names |= {"mode": torch.no_grad, "make": lambda step: torch.ones(())}
+    assert is_released(names["run"]())
+    names |= {"mode": lambda: contextlib.suppress(KeyError)}
+    names["make"] = lambda step: {0: torch.ones(())}[step]
+    assert names["run"]() == 1
+
+
+def test_a_range_of_the_programs_own_may_be_empty():
+    source = """
+        for step in 0, 1:
+            with arena():
+                for _ in range(3): h = torch.ones(())
+                h.item()
+    """
+    assert cells(source, range=lambda _, counts=[[], [0]]: counts.pop())["h"] == 1
+
+
+LOOKUPS = {
+    "locals": ("", "locals().get('h', 0)"),
+    "vars": ("", "vars().get('h', 0)"),
+    "eval": ("", "eval('h') if step else 0"),
+    "frame": ("import sys", "sys._getframe().f_locals.get('h', 0)"),
+}
+MODULE_LOOKUPS = {
+    "globals": ("", "globals().get('h', 0)"),
+    "a variable for them": ("names = globals()", "names.get('h', 0)"),
+    "a helper": ("def last(name): return globals().get(name, 0)", "last('h')"),
+}
+
+
+@pytest.mark.parametrize(
+    ("run", "lookup"),
+    [(cells, it) for it in LOOKUPS | MODULE_LOOKUPS] + [(in_a_function, it) for it in LOOKUPS],
+)
+def test_a_name_that_the_next_pass_looks_up_as_text_is_carried(run, lookup):
+    setup, read = (LOOKUPS | MODULE_LOOKUPS)[lookup]
+    names = run(f"""
+        {setup}
+        for step in range(3):
+            with arena():
+                h = torch.ones(()) + ({read})
+    """)
+    assert names["h"] == 3
+
+
+def test_the_attributes_of_an_object_are_no_lookup_of_variables():
+    source = (
+        "for _ in range(2):\n with arena():\n  vars(torch.nn.ReLU().eval())\n  h = torch.ones(())"
+    )
+    assert is_released(cells(source)["h"])

@@ -94,3 +94,12 @@ def test_it_releases_locals_and_what_it_shows_pins_no_graph():
     assert stats().live_bytes - before < 2 * MIB
     shell.run_cell("%%arena\nloss = w.exp().sum()\nloss").raise_error()
     shell.run_cell("loss.backward()").raise_error()
+
+
+@isolated
+def test_a_profiled_cell_shows_its_report_and_its_value():
+    shell, shown = new_shell(), []
+    shell.display_pub.publish = lambda data, **_: shown.append(data)
+    result = shell.run_cell("%%arena profile=True\nx = torch.ones(1 << 20)\nlen(x)")
+    assert result.result == 1 << 20 and is_released(shell.user_ns["x"])
+    assert all("4.0 MiB" in shown[0][it] for it in ("text/plain", "text/html"))

@@ -74,7 +74,7 @@ def test_run_passes_a_clean_or_suppressed_program(run, arguments):
     [
         ("sys.exit(7)", 7, ""),
         ("torch.ones(1 << 20)", 1, "OutOfMemoryError"),
-        ("signal.raise_signal(signal.SIGINT)", 130, "KeyboardInterrupt"),
+        ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "KeyboardInterrupt"),
     ],
 )
 def test_run_reports_however_the_program_ends_and_watches_its_threads(run, ending, code, message):
@@ -95,7 +95,7 @@ def test_run_reports_however_the_program_ends_and_watches_its_threads(run, endin
     [
         ([], "name a script"),
         (["missing.py"], "missing.py"),
-        (["-m", "missing"], "no module 'missing'"),
+        (["-c"], "name a script"),
         (["--limit", "2Gb", "job.py"], "bits"),
         (["--limit", "gpu=2GiB", "job.py"], "'gpu' is not a device"),
         (["--json", "job.py", "job.py"], "in a Python file"),
@@ -121,6 +121,25 @@ def test_run_starts_a_program_as_python_does_and_leaves_torch_to_it(run, tmp_pat
         (tmp_path / "app" / f"{name}.py").write_text(source)
     zipapp.create_archive(tmp_path / "app", tmp_path / "app.pyz")
     assert succeeds(run(source, *arguments)) == succeeds(python(*arguments, cwd=tmp_path))
+
+
+def test_a_program_without_torch_still_leaves_its_report(run, tmp_path):
+    result = run("print('ran')", "--json", "r.json", "job.py")
+    assert succeeds(result) == "ran\n" and len(result.stderr.splitlines()) == 1
+    assert json.loads((tmp_path / "r.json").read_text())["groups"] == []
+
+
+def test_run_takes_no_kept_tensor_for_a_leak_and_sees_one_beside_an_import_of_ours(run):
+    source = """
+        import sys
+        from torcharena import keep
+        import torch
+        held = []
+        for _ in range(100):
+            held.append((keep if "keep" in sys.argv else abs)(torch.ones(1 << 18)))
+    """
+    assert run(source, "--fail-on-leak", "job.py", "keep").returncode == 0
+    assert run(source, "--fail-on-leak", "job.py").returncode == 23
 
 
 def test_run_has_the_peak_of_worker_threads_as_it_goes_and_when_it_is_terminated(run, tmp_path):

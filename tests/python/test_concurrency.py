@@ -16,10 +16,8 @@ import pytest
 import torch
 from torch import nn
 
-from support import MIB, isolated, mebibytes, on_a_thread
+from support import MIB, isolated, mebibytes, on_a_thread, rounds
 from torcharena import ReleasedError, Resource, arena, is_released, own, release, stats
-
-BYPASSED = "ignore:.*on another task or thread:torcharena.ArenaWarning"
 
 
 def in_threads(*functions):
@@ -30,27 +28,26 @@ def in_threads(*functions):
         thread.join()
 
 
-@pytest.mark.filterwarnings(BYPASSED)
 def test_an_arena_ignores_what_another_thread_makes():
-    with arena(limit=100, release="all") as block:
+    with arena(release="all") as block:
         theirs = on_a_thread(lambda: mebibytes(1))
     assert not is_released(theirs) and block.stats == (0, 0, 0, 0, 0, 0)
 
 
-@pytest.mark.filterwarnings(BYPASSED)
-def test_an_arena_ignores_what_a_task_started_inside_it_makes():
+def test_a_limit_counts_what_a_task_makes_and_its_arena_still_releases_none_of_it():
     async def child():
         return mebibytes(1)
 
     async def parent():
-        with arena(limit=100, release="all") as block:
+        with arena(limit="2MiB", release="all") as block:
             theirs = await asyncio.create_task(child())
             also = await asyncio.to_thread(mebibytes, 1)
         return is_released(theirs) or is_released(also), block
 
-    with arena(limit=100) as outer:
+    with arena(limit="2MiB") as outer:
         released, block = asyncio.run(parent())
     assert not released and block.stats.born == outer.stats.born == 0
+    assert block.stats.peak_bytes == outer.stats.peak_bytes == 2 * MIB
 
 
 @isolated
@@ -203,7 +200,7 @@ def test_every_free_runs_once_on_its_own_thread_while_another_collects():
         with own(nn.Sequential(*layers).eval()) as model, torch.no_grad():
             image = torch.rand(1, 3, 32, 32)
             expected = model(image)
-            for number in range(1, 1001):
+            for number in range(1, rounds(1000) + 1):
                 with arena():
                     cycle = [Resource(number, lambda it: frees.append((it, threading.get_ident())))]
                     cycle.append(cycle)
@@ -216,7 +213,7 @@ def test_every_free_runs_once_on_its_own_thread_while_another_collects():
     collector = threading.Thread(target=collect)
     collector.start()
     in_threads(serve)
-    assert sorted(frees) == [(number, worker[0]) for number in range(1, 1001)], frees[-3:]
+    assert sorted(frees) == [(number, worker[0]) for number in range(1, rounds(1000) + 1)]
 
 
 def by_all(make, ready):
@@ -243,7 +240,7 @@ def by_close(make, ready):
 def test_a_forced_release_under_another_threads_call_is_right_or_raises(force):
     torch.set_num_threads(1)
     sys.setswitchinterval(1e-5)
-    count, tries, shared, values = 40_000, 10_000, [], set()
+    count, tries, shared, values = 40_000, rounds(10_000), [], set()
     direct = [lambda x: x.sum(), lambda x: torch.sum(x), lambda x: (x + 1).mean() * count / 2]
     indirect = [lambda x: sum(map(torch.Tensor.sum, [x])), lambda x: x.sum(*())]
     uses, spared = direct + indirect, set()

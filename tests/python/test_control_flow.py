@@ -181,7 +181,8 @@ class Run:
 
     def plain(self):
         tensor = self.new()
-        self.plain_tensors.append(weakref.ref(tensor))
+        tensor.mark = set()  # a weak reference to the tensor itself would make it escape
+        self.plain_tensors.append(weakref.ref(tensor.mark))
         return tensor
 
     def use(self, value):
@@ -190,6 +191,7 @@ class Run:
 
     def log(self):
         self.trace.append("raised")
+        self.plain_tensors.clear()  # an exception leaves the block's locals to its handler
 
     def begin_pass(self):
         self.alive_after_their_pass += sum(weak() is not None for weak in self.plain_tensors)

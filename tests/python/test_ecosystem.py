@@ -19,7 +19,7 @@ from support import (
     tiny_llama,
     working_arenas,
 )
-from torcharena import arena, is_released, keep, unscoped
+from torcharena import Budget, ReleasedError, arena, is_released, keep, unscoped
 
 
 def generate(scope):
@@ -200,12 +200,12 @@ def test_an_arena_around_compile_causes_no_recompile(backend):
 @pytest.mark.parametrize("breaks", [False, True])
 @isolated
 def test_an_arena_inside_compile_does_nothing(breaks):
-    @arena(limit=1)
+    @arena()
     def decorated(x):
         return x * 2
 
     def function(x):
-        with arena("inner", limit=1) as block:
+        with arena("inner") as block:
             y = block.escape(keep(x + 1))
             if breaks:
                 torch._dynamo.graph_break()
@@ -218,8 +218,49 @@ def test_an_arena_inside_compile_does_nothing(breaks):
     assert compiled(torch.ones(8)).tolist() == [5] * 8
     with torch.compiler.set_stance("fail_on_recompile"), arena():
         assert compiled(torch.ones(8)).tolist() == [5] * 8
-    with pytest.raises(torch.OutOfMemoryError):
-        function(torch.ones(8))
+    with pytest.raises(ReleasedError):
+        function(torch.ones(8)) + 1
+
+
+@isolated
+def test_a_limit_inside_compile_holds_and_releases_nothing():
+    made_outside = []
+
+    def in_a_block(x, count):
+        with arena(limit="64KiB"):
+            local = x.repeat(count)
+        return local.sum()
+
+    def in_a_block_made_outside(x, count):
+        with made_outside.pop():
+            return x.repeat(count).sum()
+
+    def in_a_budget(x, count):
+        with Budget("64KiB"):
+            return x.repeat(count).sum()
+
+    class Limited(arena):
+        def __init__(self):
+            super().__init__(limit="64KiB")
+
+    def in_a_subclass(x, count):
+        with Limited():
+            return x.repeat(count).sum()
+
+    @arena(limit="64KiB")
+    def decorated(x, count):
+        return x.repeat(count).sum()
+
+    for function in in_a_block, in_a_block_made_outside, in_a_budget, in_a_subclass, decorated:
+        compiled = torch.compile(lambda *both: function(*both) + 1, backend="eager")
+        made_outside[:] = [arena(limit="64KiB") for _ in range(2)]
+        assert compiled(torch.ones(4), 2) == 9
+        with pytest.raises(torch.OutOfMemoryError):
+            compiled(torch.ones(4), 1 << 16)
+        torch.compiler.reset()
+    for function in in_a_block, decorated:
+        with pytest.raises(Exception, match="limit cannot be compiled"):
+            torch.compile(function, backend="eager", fullgraph=True)(torch.ones(4), 2)
 
 
 def torchrun(*arguments, cwd=None):

@@ -8,14 +8,13 @@ import os
 import pickle
 import random
 import resource
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
 from support import MIB, isolated, mebibytes
-from torcharena import LeakWarning, arena, stats, trim
+from torcharena import arena, keep, stats, trim
 
 
 def status(field):
@@ -32,14 +31,20 @@ class Growth:
         with arena(limit="8MiB"), pytest.raises(torch.OutOfMemoryError):
             torch.cat([mebibytes(1), torch.full([9], 1.0)]).repeat(9)
         trim()
-        Path("/proc/self/clear_refs").write_text("5")
+        self.forget_peak()
         self.start = status("RssAnon")
+
+    def forget_peak(self):
+        Path("/proc/self/clear_refs").write_text("5")
+        self.files = status("RssFile")
 
     def now(self):
         return status("RssAnon") - self.start
 
     def peak(self):
-        return status("VmHWM") - status("RssFile") - status("RssShmem") - self.start
+        # Under pressure the kernel drops libraries' pages, which were still there at the peak.
+        files = max(self.files, status("RssFile"))
+        return status("VmHWM") - files - status("RssShmem") - self.start
 
 
 def with_slack(size):
@@ -53,12 +58,17 @@ def untouched(size):
 
 @isolated
 def test_a_growing_tensor_leaves_no_holes_resident():
-    growth, joined = Growth(), torch.empty(0)
-    warnings.simplefilter("ignore", LeakWarning)
+    growth, joined, peaks = Growth(), torch.empty(0), []
     for _ in range(24):
+        # Pass by pass, so that the kernel has no time to map libraries' pages and drop them again.
+        growth.forget_peak()
         with arena():
-            joined = torch.cat([joined, mebibytes(3)])
-    assert growth.peak() < with_slack(stats().peak_bytes) and joined.min() == 1
+            # Or the leak watch would take a census, whose memory is not the pool's.
+            joined = keep(torch.cat([joined, mebibytes(3)]))
+        peaks.append(growth.peak())
+    peak, allowed = max(peaks), with_slack(stats().peak_bytes)
+    assert peak < allowed, (peak, allowed)
+    assert joined.min() == 1
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -144,6 +154,7 @@ def test_locked_pages_go_back_too():
         for block in blocks:
             page = ctypes.c_void_p(block.data_ptr()), ctypes.c_size_t(mmap.PAGESIZE)
             assert ctypes.CDLL(None).mlock(*page) == 0
+    del blocks, block
     trim()
     assert growth.now() < 3 * MIB and stats().reserved_bytes == status("VmLck") == 0
 

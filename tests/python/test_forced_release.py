@@ -11,7 +11,7 @@ import warnings
 import pytest
 import torch
 
-from support import MIB, isolated, mebibytes, program, succeeds
+from support import MIB, isolated, mebibytes, program, rounds, succeeds
 from torcharena import ReleasedError, arena, is_released, release, stats
 
 CALLS = {
@@ -28,9 +28,10 @@ def pooled(count):
         return torch.ones(count)
 
 
+@pytest.mark.parametrize("is_first", [False, True])
 @pytest.mark.parametrize("call", CALLS)
 @isolated
-def test_a_release_from_a_callback_waits_for_the_call_around_it(call):
+def test_a_release_from_a_callback_waits_for_the_call_around_it(call, is_first):
     def callback(value):
         if not fresh:
             release(x)
@@ -38,18 +39,21 @@ def test_a_release_from_a_callback_waits_for_the_call_around_it(call):
             fresh.append(pooled(1000))
         return 7.0
 
+    is_first or release([])  # the first release starts the counting of calls
     x, fresh = pooled(1000), []
     CALLS[call](x, callback)
     assert fresh[0].sum() == 1000 and stats().live_bytes == 4000
 
 
+@pytest.mark.parametrize("is_first", [False, True])
 @pytest.mark.parametrize("call", CALLS)
 @isolated
-def test_the_last_call_out_frees_the_memory_though_it_slept_and_proc_is_closed(call):
+def test_the_last_call_out_frees_the_memory_though_it_slept_and_proc_is_closed(call, is_first):
     def callback(value):
         inside.release(), go.wait()
         return 7.0
 
+    is_first or release([])
     if os.getuid() == 0:
         os.setuid(65534)
     inside, go = threading.Semaphore(0), threading.Event()
@@ -93,6 +97,19 @@ def test_a_call_keeps_its_exception_when_it_finishes_a_release():
 
 
 @isolated
+def test_the_first_release_is_not_held_up_by_a_thread_that_only_has_the_tensor():
+    def wait(tensors):
+        for _ in tensors:
+            inside.set(), go.wait()
+
+    inside, go, x = threading.Event(), threading.Event(), pooled(1000)
+    thread = threading.Thread(target=wait, args=([torch.ones(1), x],), daemon=True)
+    thread.start(), inside.wait()
+    release(x)
+    assert stats().live_bytes == 0
+
+
+@isolated
 def test_a_suspended_greenlet_holds_up_a_release():
     from greenlet import getcurrent, greenlet
 
@@ -101,6 +118,7 @@ def test_a_suspended_greenlet_holds_up_a_release():
             main.switch()
         return 7.0
 
+    release([])  # its stack cannot be read, so its call must begin after the counting
     main, x, fresh = getcurrent(), pooled(1000), []
     other = greenlet(functools.partial(x.apply_, pause))
     other.switch()
@@ -116,7 +134,7 @@ def test_a_thread_that_computes_on_other_tensors_holds_up_nothing():
         while not done:
             busy.set(), square @ square
 
-    square, busy, done = torch.ones(1500, 1500), threading.Event(), []
+    square, busy, done = torch.ones(rounds(1500), rounds(1500)), threading.Event(), []
     thread = threading.Thread(target=compute)
     thread.start(), busy.wait()
     try:
@@ -140,7 +158,7 @@ def test_a_release_may_meet_another_thread_that_is_dropping_a_graph():
     torch.set_num_threads(1)
     current, done, thread = [leaves()], [], threading.Thread(target=build_and_drop)
     thread.start()
-    for _ in range(1500):
+    for _ in range(rounds(1500)):
         old, new = current[0], leaves()
         time.sleep(1e-5)
         release(old)

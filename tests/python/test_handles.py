@@ -6,13 +6,14 @@ import gc
 import threading
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import MIB, isolated, on_a_thread, place, resident
+from support import MIB, isolated, on_a_thread, place, program, resident, succeeds
 from torcharena import (
     OwnershipError,
     ReleasedError,
@@ -240,13 +241,41 @@ def test_a_resource_dropped_elsewhere_waits_for_its_threads_next_call():
     assert freed == [threading.get_ident()]
 
 
-def test_an_orphaned_resource_leaks_with_a_warning():
+@pytest.mark.parametrize("end", ["close", "drop"])
+def test_a_resource_whose_thread_has_ended_is_freed_where_it_is_closed_or_dropped(end):
     freed = []
     holder = [on_a_thread(lambda: Resource(1, freed.append))]
-    with pytest.warns(ResourceWarning, match="its thread has ended"):
+    assert holder[0].address == 1 and freed == []
+    with warnings.catch_warnings(record=True, action="always") as said:
+        if end == "close":
+            holder[0].close()
         holder.clear()
-    stats()
-    assert freed == []
+    assert freed == [1] and len(said) == (end == "drop")
+
+
+@pytest.mark.parametrize("maker_has_ended", [False, True])
+def test_a_ticket_that_is_dropped_frees_its_resource_at_once(maker_has_ended):
+    freed, pool = [], ThreadPoolExecutor(1)
+    holder = []
+    pool.submit(lambda: holder.append(Resource(1, freed.append).transfer())).result()
+    if maker_has_ended:
+        pool.shutdown()
+    with pytest.warns(ResourceWarning, match="It was freed"):
+        holder.clear()
+    assert freed == [1]
+    pool.shutdown()
+    assert freed == [1]
+
+
+def test_orphans_and_tickets_are_freed_at_exit():
+    source = """
+        import threading
+        from torcharena import Resource
+        held = []
+        make = lambda: held.extend([Resource(1, print), Resource(2, print).transfer()])
+        threading.Thread(target=make).start()
+    """
+    assert succeeds(program(source)).split() == ["2", "1"]
 
 
 def test_a_generator_closed_elsewhere_sends_its_resource_home():

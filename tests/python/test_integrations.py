@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import data
 
 from support import MIB, mebibytes, program, same_bits, succeeds, tiny_llama
-from torcharena import ArenaWarning, arena, is_released, stats
+from torcharena import ArenaError, ArenaWarning, arena, is_released, stats
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:lightning", "ignore::UserWarning:torch"
@@ -163,10 +163,12 @@ def test_lightnings_batch_size_finder_recognises_a_refusal(tmp_path, is_scripted
 
     if is_scripted and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
-    trainer = lightning_trainer(ArenaCallback(limit="1GiB"), default_root_dir=tmp_path)
-    with pytest.warns(ArenaWarning, match="around scale_batch_size"), arena(limit="3MiB"):
-        found = Tuner(trainer).scale_batch_size(Model(), init_val=32, steps_per_trial=1)
+    trainer = lightning_trainer(ArenaCallback(limit="3MiB"), default_root_dir=tmp_path)
+    found = Tuner(trainer).scale_batch_size(Model(), init_val=32, steps_per_trial=1)
     assert 64 <= found < 192  # a row of the output takes 16 KiB
+    trainer = lightning_trainer(ArenaCallback(limit="16KiB"), default_root_dir=tmp_path)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        Tuner(trainer).lr_find(Model(), num_training=2, update_attr=False)
 
 
 class Wasteful(nn.Module):
@@ -211,13 +213,13 @@ def wasteful_trainer(folder, *callbacks, kind=None, **options):
     )
 
 
-def test_transformers_evaluation_is_covered_only_when_asked(tmp_path):
+def test_transformers_evaluation_is_covered_unless_that_is_declined(tmp_path):
     from torcharena.transformers import ArenaCallback
 
     during = {"eval_strategy": "steps", "eval_steps": 1}
-    wasteful_trainer(tmp_path, ArenaCallback(limit="6MiB"), **during).train()
+    wasteful_trainer(tmp_path, ArenaCallback(limit="6MiB", evaluation=False), **during).train()
     trainer = wasteful_trainer(tmp_path, **during)
-    trainer.add_callback(ArenaCallback(limit="6MiB", evaluation=True))
+    trainer.add_callback(ArenaCallback(limit="6MiB"))
     for run in (trainer.evaluate, lambda: trainer.predict(trainer.eval_dataset), trainer.train):
         with pytest.raises(torch.OutOfMemoryError):
             run()
@@ -255,8 +257,9 @@ def test_an_evaluation_that_cannot_be_covered_says_so(tmp_path):
         def evaluate(self):
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
-    with pytest.warns(ArenaWarning, match="evaluation=True has no effect"):
-        wasteful_trainer(tmp_path, ArenaCallback(evaluation=True), kind=Custom).evaluate()
+    wasteful_trainer(tmp_path, ArenaCallback(), kind=Custom).evaluate()
+    with pytest.raises(ArenaError, match="evaluation=False"):
+        wasteful_trainer(tmp_path, ArenaCallback(limit="1GiB"), kind=Custom).evaluate()
 
 
 def test_a_failed_runs_arena_never_comes_back_and_a_retry_finds_a_size(tmp_path):

@@ -225,6 +225,32 @@ def test_the_layers_of_one_forward_pass_are_no_leak(has_module_around, device):
         x.sum().backward()
 
 
+def test_a_function_is_no_module_for_being_called_forward():
+    def forward(state):
+        for _ in range(20):
+            with arena():
+                state.items.append(state.block())
+
+    with pytest.warns(LeakWarning, match="state.items"):
+        forward(State())
+
+
+@isolated
+def test_a_kv_cache_that_fills_layer_by_layer_is_no_leak(device):
+    cache = [torch.empty(0, 1024, device=device)] * 12
+    for tokens, layer in itertools.product([1024, 1, 1, 1], range(12)):
+        rows = torch.ones(tokens, 1024, device=device)
+        with arena():
+            cache[layer] = torch.cat([cache[layer], rows])
+    assert stats(device).live_bytes > THRESHOLD
+
+
+@isolated
+def test_graphs_that_were_kept_for_a_later_backward_are_no_leak(device):
+    reports, levels = watch(lambda state: state.items.append(keep(state.loss())), 60, State(device))
+    assert not reports and max(levels) > THRESHOLD
+
+
 def test_a_leak_in_a_layer_is_still_one(device):
     class Logging(nn.Module):
         def forward(self, state):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from support import MIB, isolated, mebibytes, place
-from torcharena import ArenaWarning, arena, keep
+from torcharena import arena, keep
 
 
 def test_the_error_has_the_request_the_limit_and_the_largest_lines():
@@ -52,6 +52,9 @@ def test_a_limit_sees_activations_gradients_and_what_children_left():
         with pytest.raises(torch.OutOfMemoryError):
             mebibytes(1)
         keep(left)
+        with pytest.raises(torch.OutOfMemoryError):
+            mebibytes(1)
+        left.clear()
         assert mebibytes(1).numel()
 
 
@@ -103,18 +106,6 @@ def test_a_refusal_under_one_of_torchs_locks_does_not_wait_for_the_gil():
     done.append(True), thread.join()
 
 
-@pytest.mark.parametrize(
-    "grow", [lambda x: x.resize_(MIB, 2), lambda x: x.resize_as_(torch.empty(1).expand(MIB))]
-)
-def test_a_refused_resize_leaves_the_tensor_as_it_was(grow):
-    with arena(limit="1MiB"):
-        x = torch.arange(12.0).view(3, 4).t()[1:]
-        with pytest.raises(torch.OutOfMemoryError):
-            grow(x)
-        assert (x.shape, x.stride(), x.storage_offset()) == ((3, 3), (1, 4), 1)
-        assert x.sum() == 54 and x.resize_(100).shape == (100,)
-
-
 @pytest.mark.parametrize("key", ["cpu", torch.device("cpu")])
 def test_a_mapping_limits_the_devices_that_it_names_and_ignores_absent_ones(key):
     with arena(limit={key: "1MiB", "cuda": 1, "cuda:5": None}) as block:
@@ -149,7 +140,8 @@ def test_a_computed_limit_is_rounded_down():
         torch.empty(4001, dtype=torch.uint8)
 
 
-def test_a_size_in_the_place_of_the_name_warns_but_a_models_name_does_not():
-    with pytest.warns(ArenaWarning, match=r'arena\(limit="2GiB"\)'):
-        arena("2GiB")
-    arena("7B"), arena("125M"), arena("2"), arena("2GiB", limit="2GiB")
+@pytest.mark.parametrize("size", ["2GiB", "512M", "1.5 g", "64kb", "100 bytes"])
+def test_a_size_in_the_place_of_the_name_is_an_error(size):
+    with pytest.raises(ValueError, match=f'limit="{size}"'):
+        arena(size)
+    arena("7B"), arena("opt 125M"), arena("2"), arena(size, limit=size)

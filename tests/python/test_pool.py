@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import resource
 import time
 from pathlib import Path
@@ -23,6 +24,7 @@ def test_process_totals_are_exact():
         local = mebibytes(2)
         assert kept.data_ptr() % 64 == local.data_ptr() % 64 == 0
         assert stats()[:2] == (2, 2 * MIB + 400)
+    del local
     assert stats()[:3] == (1, 400, 2 * MIB + 400) and stats().reserved_bytes > 2 * MIB
     del kept
     trim()
@@ -135,14 +137,13 @@ def test_off_does_nothing_but_handles_still_work():
     source = """
         import torch
         from torcharena import *
-        from torcharena._native import has_hooks
         with arena(limit=1, release="all") as block, leak_check():
             x = block.adopt(keep(block.escape(torch.ones(9))))
         assert x.sum() == 9 and block.stats.born == 0 and stats() == (0, 0, 0, 0)
         release(x)
         with own(torch.nn.Linear(2, 2)) as model, Resource(5, print):
             pass
-        assert is_released(x) and is_released(model.weight) and not has_hooks()
+        assert is_released(x) and is_released(model.weight) and stats() == (0, 0, 0, 0)
     """
     assert succeeds(program(source, TORCHARENA="off")) == "5\n"
 
@@ -158,6 +159,18 @@ def test_poison_shows_fresh_and_freed_memory():
                 x = torch.ones(count)
                 stale = ctypes.c_float.from_address(x.data_ptr())
                 assert stale.value == 1
+            del x
             assert math.isnan(stale.value)
     """
     succeeds(program(source, TORCHARENA="poison"))
+
+
+def test_off_says_so_where_a_limit_or_a_check_does_nothing():
+    source = """
+        from torcharena import Budget, arena, leak_check
+        for _ in range(2):
+            with arena(), arena(limit=1), Budget(1), leak_check():
+                pass
+    """
+    said = program(source, TORCHARENA="off").stderr
+    assert re.findall("so this (.*) does nothing", said) == ["limit", "Budget", "leak_check()"]

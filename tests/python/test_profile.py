@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import MIB, isolated, mebibytes, place, same_bits
+from support import MIB, isolated, mebibytes, place, program, same_bits, succeeds
 from torcharena import ArenaError, arena, keep, unscoped
 
 
@@ -163,7 +163,11 @@ def test_memory_from_before_the_block_is_beside_the_peak_and_in_the_json():
     state = dict.fromkeys(["parameter", "gradient", "optimizer"], 8 * MIB)
     assert by_role(document) - others == state | {"other": MIB}
     [row] = document["peak"]
-    assert row.keys() == {"device", "bytes", "count", "born", "module", "role"}
+    assert row.keys() == {"device", "bytes", "count", "born", "module", "role"} | {
+        "library_line",
+        "process",
+        "is_mapped",
+    }
     assert row["bytes"] == MIB and row["born"]["function"] == "mebibytes"
     assert "Peak on cpu: 1.0 MiB" in text and "From before the block, on cpu" in text
 
@@ -311,7 +315,9 @@ def test_a_compiled_model_is_profiled_as_it_compiles_and_never_compiles_again():
         rows = peak_of(block)
         saved = [it for it in rows if it.role == "activation"]
         assert sums(saved, line_of) == {place(Net.forward, "def forward"): 2 * MIB}
-        assert {"layers.0.0", "layers.1.0"} <= {it.module for it in block.report()._profile.before}
+        assert {"layers.0.0", "layers.1.0"} <= {
+            it.module for it in block.report()._profiles[0].before
+        }
 
 
 def resnet18():
@@ -344,7 +350,7 @@ def test_totals_by_role_are_those_of_torchs_tracker(make, moment):
             output.register_hook(weigh_down)
 
     def state_before(block):
-        return roles(block.report()._profile.before)
+        return roles(block.report()._profiles[0].before)
 
     tracker = pytest.importorskip("torch.distributed._tools.mem_tracker").MemTracker()
     gc.collect()
@@ -393,11 +399,13 @@ def test_reports_say_what_spilling_moved_and_what_came_back_is_an_activation(tmp
     assert f"Spilling moved {moved} from cpu to a file" in str(outer.report())
     assert f"spilled to a file</dt><dd>{moved}" in outer.report().to_html()
 
-    with arena(limit="6MiB", spill=tmp_path) as forward:
+    with arena(limit="6MiB", spill=tmp_path, profile=True) as forward:
         loss = forward.escape(step())
     with arena(profile=True) as backward:
         loss.backward(retain_graph=True)
-    assert roles(peak_of(backward))["activation"] >= MIB and spilled(backward) == {}
+    # All of it is back now, and has the role and the line that it left with.
+    assert forward.stats.live_bytes >= 12 * MIB and spilled(backward) == {}
+    assert roles(peak_of(forward))["activation"] >= 4 * MIB
 
 
 def test_a_refusal_lists_gradients_saved_tensors_and_what_unwinding_has_freed():
@@ -441,3 +449,31 @@ def test_torchs_own_error_gets_the_lines_once_as_a_note(options):
     assert gradients.startswith("8.0 MiB in 2 tensors") and gradients.endswith("(gradients)")
     assert sum(float(row.split()[0]) for row in saved if " MiB in " in row) == 2
     assert any(row.endswith(place(step, "loss = ")) for row in saved)
+
+
+def test_a_decorated_function_has_the_report_of_its_latest_call():
+    step = arena(profile=True)(lambda count: len(mebibytes(count)))
+    with pytest.raises(ArenaError, match="once that has run"):
+        step.report()
+    step(3), step(2)
+    assert sum(row.bytes for row in step.report().peak) == 2 * MIB
+
+
+def test_naming_modules_lets_no_other_thread_meet_a_tensor_that_is_half_made():
+    """Names are looked up as a tensor is born. With many, the other thread is waiting by then."""
+    source = """
+        import gc, sys, threading, torch, torcharena
+        from torch import nn
+        is_done = threading.Event()
+        def collect():
+            while not is_done.is_set():
+                gc.collect(0)
+        with torcharena.arena(profile=True):
+            model, others = nn.Linear(4, 4), [nn.Tanh() for _ in range(20_000)]
+            x = torch.ones(4)
+            sys.setswitchinterval(1e-5)
+            threading.Thread(target=collect).start()
+            model(x)
+            is_done.set()
+    """
+    succeeds(program(source))

@@ -101,7 +101,7 @@ class Model:
         self.emit("except KeyError: pass", depth)
         self.arenas.pop()
         members = [thing for thing in self.all if thing.owner == label]
-        if policy == "locals":
+        if policy == "locals" and not raises:
             outside = self.stored + [t for name, t in self.names.items() if name in outer_names]
             held = {tensor for thing in outside for tensor in thing.tensors()}
             named = {tensor for thing in self.names.values() for tensor in thing.tensors()}

@@ -180,3 +180,21 @@ def test_names_and_source_lines_stay_text():
     } & page.tags
     for text in ("<script>alert(1)</script>", "['<img src=x onerror=y>']", "# </td><iframe>"):
         assert text in page.text
+
+
+STORAGES = {
+    "made directly": lambda: torch.UntypedStorage(4000),
+    "of a tensor that is gone": lambda: torch.ones(1000).untyped_storage(),
+    "typed": lambda: torch.TypedStorage(1000, dtype=torch.float32, _internal=True),
+}
+
+
+@pytest.mark.parametrize("make", STORAGES.values(), ids=STORAGES)
+def test_a_bare_storage_fails_a_leak_check_unless_it_is_kept_or_older(make):
+    cache, older = [], torch.ones(1000)
+    with pytest.raises(LeakError) as caught, leak_check():
+        cache.append(make())
+    [leak] = caught.value.report.leaks
+    assert leak.holder.startswith("cache[0]") and leak.direct_bytes == 4000
+    with leak_check():
+        cache += [keep(make()), older.untyped_storage(), keep(torch.ones(9)).untyped_storage()]

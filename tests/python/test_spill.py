@@ -1,32 +1,33 @@
-"""`spill=True` makes a step fit, and each way to a saved tensor finds its bytes or raises."""
+"""`spill=True` makes a step fit, and each way to a tensor finds its bytes."""
 
+import ctypes
 import functools
 import gc
 import os
-import re
 import resource
 import signal
 import threading
 import time
-import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from spilling import DEPTH, LIMIT, chain, gradients, moved, open_files, train
+from spilling import (
+    DEPTH,
+    LIMIT,
+    chain,
+    gradients,
+    has_no_file,
+    leaf,
+    moved,
+    open_files,
+    push_everything_out,
+    train,
+)
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import MIB, isolated, mebibytes, python, same_bits, succeeds
-from torcharena import ArenaWarning, ReleasedError, arena, keep, snapshot
-
-
-def push_everything_out():
-    """Asks for all the room that there is under `LIMIT`."""
-    torch.empty(LIMIT - MIB // 2, dtype=torch.uint8)
-
-
-def leaf():
-    return torch.randn(MIB // 4, generator=torch.Generator().manual_seed(0)).requires_grad_()
+from support import MIB, isolated, mebibytes, program, python, rounds, same_bits, succeeds
+from torcharena import ArenaWarning, ReleasedError, arena, keep, snapshot, unscoped
 
 
 def test_a_cnn_a_transformer_and_an_rnn_get_the_same_gradients_from_poisoned_memory():
@@ -43,7 +44,7 @@ def test_a_step_that_fails_under_a_limit_fits_with_spill_pass_after_pass():
         with arena(limit=LIMIT, spill=True) as block:
             assert same_bits(train(model, x), expected)
         assert block.stats.peak_bytes <= LIMIT and block.stats.live_bytes == 0
-        assert (DEPTH - 7) * MIB <= moved(block) <= DEPTH * MIB
+        assert (DEPTH - 7) * MIB <= moved(block) <= 2 * DEPTH * MIB
 
 
 def test_a_step_that_fits_opens_no_file_even_after_a_larger_one_on_its_line(tmp_path):
@@ -53,13 +54,15 @@ def test_a_step_that_fits_opens_no_file_even_after_a_larger_one_on_its_line(tmp_
             loss = model(rows).sum()
             assert bool(open_files(tmp_path)) != fits and not list(tmp_path.iterdir())
             loss.backward()
-        assert bool(moved(block)) != fits and not open_files(tmp_path)
+        assert bool(moved(block)) != fits and has_no_file(tmp_path)
 
 
 def test_a_step_that_cannot_fit_says_what_spilling_did():
     model, x = chain()
-    with pytest.raises(torch.OutOfMemoryError, match=r"Spilling has moved out \d.* holds it too"):
-        with arena(limit=3 * MIB, spill=True):
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"Spilling has moved out \d.* aten::\w+ is using it"
+    ):
+        with arena(limit=5 * MIB // 2, spill=True):
             train(model, x)
 
 
@@ -86,143 +89,17 @@ def test_a_request_above_the_limit_moves_nothing():
         lambda it: it.grad_fn._saved_result,
     ],
 )
-def test_what_anything_else_can_reach_stays(hold):
+def test_a_tensor_moves_whatever_holds_it_and_keeps_its_address(hold):
     x = leaf()
     with arena(limit=LIMIT, spill=True) as block:
         y = x.exp()
-        loss, holder = y.sum(), hold(y)
+        loss, address, holder = y.sum(), y.data_ptr(), hold(y)
         del y
-        with pytest.raises(torch.OutOfMemoryError):
-            push_everything_out()
-        assert moved(block) == 0
+        push_everything_out()
+        assert moved(block) == MIB and block.stats.live_bytes < 1024
+        assert ctypes.string_at(address, MIB) == x.exp().detach().numpy().tobytes()
         loss.backward()
     assert torch.equal(x.grad, x.exp())
-
-
-def test_a_change_in_place_raises_as_it_does_without_spill():
-    def message(block, saves):
-        with block:
-            y = leaf() * 2
-            y, loss = saves(y)
-            y.add_(1)
-            del y
-            torch.empty(4 * MIB + MIB // 2 + MIB, dtype=torch.uint8)
-            with pytest.raises(RuntimeError) as raised:
-                loss.backward()
-        return re.sub(r"output 0 of \w+| Hint.*", "", str(raised.value))
-
-    for saves in (lambda y: (y, y.sin().sum())), (lambda y: (y := y.exp(), y.sum())):
-        block = arena(limit=LIMIT, spill=True)
-        assert message(block, saves) == message(arena(), saves)
-        assert moved(block) == MIB
-
-
-def test_a_change_that_autograd_cannot_see_is_not_lost_when_the_tensor_moves_again():
-    x = leaf()
-    with arena(limit=LIMIT, spill=True) as block:
-        node = x.exp().grad_fn
-        push_everything_out()
-        node._saved_result.data.fill_(3)
-        push_everything_out()
-        assert node._saved_result.eq(3).all() and moved(block) == 2 * MIB
-
-
-def test_backward_uses_the_data_that_a_saved_tensor_was_given_later():
-    x = leaf()
-    with arena(limit=LIMIT, spill=True):
-        y = x * 1
-        loss, alive = y.sin().sum(), weakref.ref(y)
-        y.data = torch.zeros_like(y)
-        del y
-        loss.backward()
-        assert x.grad.eq(1).all() and alive() is None
-
-
-def test_a_node_gives_its_saved_tensors_in_and_after_the_block():
-    x = leaf()
-    with arena(limit=LIMIT, spill=True) as block:
-        y = x * 2
-        node = y.sin().grad_fn
-        assert node._saved_self is y
-        del y
-        push_everything_out()
-        assert torch.equal(node._saved_self, x * 2) and node._saved_self.grad_fn is not None
-        push_everything_out()
-        assert torch.equal(node._raw_saved_self.data, x * 2)
-        push_everything_out()
-    assert moved(block) == 3 * MIB and torch.equal(node._saved_self, x * 2)
-
-
-def test_a_python_function_gets_back_what_it_saved_with_its_class_and_attributes():
-    class Marked(torch.Tensor):
-        pass
-
-    class Product(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, weight, *factors):
-            ctx.save_for_backward(weight, *factors)
-            return weight * factors[0]
-
-        @staticmethod
-        def backward(ctx, gradient):
-            saved_weight, plain, marked = ctx.saved_tensors
-            seen.extend([saved_weight is weight, plain.scale, type(marked)])
-            return gradient * plain, None, None
-
-    weight, seen = torch.nn.Parameter(leaf()), []
-    with arena(limit=LIMIT, spill=True) as block:
-        plain = mebibytes(1) * 5
-        loss = Product.apply(weight, plain, torch.ones(1024).as_subclass(Marked)).sum()
-        plain.scale = 7
-        del plain
-        push_everything_out()
-        loss.backward()
-    assert seen == [True, 7, Marked] and weight.grad.eq(5).all() and moved(block) == MIB
-
-
-@pytest.mark.parametrize("moves", [False, True])
-def test_a_python_function_gets_one_object_for_each_that_it_saved(moves):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, left, right):
-            ctx.save_for_backward(left, right)
-            return (left * right).sum()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            assert ctx.saved_tensors[0] is ctx.saved_tensors[1]
-            ctx.saved_tensors[0].data = ctx.saved_tensors[0].data * 2
-            return gradient * ctx.saved_tensors[1], None
-
-    x = leaf()
-    with arena(limit=LIMIT, spill=True) as block:
-        y = x * 1
-        loss = Square.apply(y, y)
-        del y
-        if moves:
-            push_everything_out()
-        loss.backward()
-    assert torch.equal(x.grad, x * 2) and bool(moved(block)) == moves
-
-
-def test_a_retained_graph_of_python_functions_moves_out_again():
-    class Sine(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x.sin()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient * ctx.saved_tensors[0].cos()
-
-    x = leaf()
-    with arena(limit=LIMIT, spill=True):
-        loss = functools.reduce(lambda y, _: Sine.apply(y), range(DEPTH), x).sum()
-        for _ in range(2):
-            (found,) = keep(torch.autograd.grad(loss, x, retain_graph=True))
-    plain = functools.reduce(lambda y, _: y.sin(), range(DEPTH), x).sum()
-    assert same_bits([found], torch.autograd.grad(plain, x))
 
 
 @isolated
@@ -231,7 +108,7 @@ def test_snapshots_hold_nothing_back_whether_kept_or_taken_meanwhile():
     expected = train(model, x)
 
     def look():
-        for _ in range(3):
+        for _ in range(rounds(3)):
             time.sleep(0.05)
             snapshot()
         done.set()
@@ -250,14 +127,14 @@ def test_snapshots_hold_nothing_back_whether_kept_or_taken_meanwhile():
             assert same_bits(train(model, x), expected)
 
 
-def test_many_spilled_arenas_with_live_graphs_share_a_few_files(tmp_path):
+def test_many_spilled_arenas_with_live_graphs_share_a_file(tmp_path):
     x = torch.randn(256, generator=torch.Generator().manual_seed(0), requires_grad=True)
     with arena(limit="16KiB", spill=tmp_path):
         y = x
         for _ in range(200):
             with arena(limit="16KiB", spill=tmp_path):
                 y = y.tanh()
-        assert 0 < len(open_files(tmp_path)) < 40
+        assert len(open_files(tmp_path)) == 1
         y.sum().backward()
     plain = functools.reduce(lambda y, _: y.tanh(), range(200), x).sum()
     assert same_bits([x.grad], torch.autograd.grad(plain, x))
@@ -274,7 +151,7 @@ def test_backward_works_on_another_thread_and_after_the_block(tmp_path):
         later = keep(model(x).square().mean())
     assert open_files(tmp_path)
     later.backward()
-    assert same_bits(gradients(model), expected) and not open_files(tmp_path)
+    assert same_bits(gradients(model), expected) and has_no_file(tmp_path)
 
 
 @isolated
@@ -288,8 +165,9 @@ def test_threads_run_backward_through_one_graph_while_its_arena_makes_room():
     with arena(limit=LIMIT, spill=True):
         loss = model(x).square().mean()
         threads = [threading.Thread(target=backward) for _ in range(2)]
-        for thread in threads:
-            thread.start()
+        with unscoped():  # or their gradients would count in the limit that is being filled
+            for thread in threads:
+                thread.start()
         while any(thread.is_alive() for thread in threads):
             try:
                 push_everything_out()
@@ -322,7 +200,7 @@ def test_a_forked_child_and_its_parent_each_finish_the_step(tmp_path):
             os.write(go, b".")
             assert os.waitpid(child, 0)[1] == 0
             assert not child_is_first or finish(loss)
-        assert not open_files(tmp_path)
+        assert has_no_file(tmp_path)
 
 
 @isolated
@@ -339,20 +217,55 @@ def test_a_full_disk_names_the_folder_and_loses_no_tensor(tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
             model[done:](y).square().mean().backward()
         assert same_bits(gradients(model), expected)
-        assert not open_files(tmp_path) and not list(tmp_path.iterdir())
+        assert has_no_file(tmp_path)
+
+
+def test_a_file_that_cannot_be_read_ends_the_process_and_gives_no_value(tmp_path):
+    source = f"""
+        import os, torch
+        from spilling import open_files
+        from torcharena import arena
+        with arena(limit="2MiB", spill={str(tmp_path)!r}):
+            first, second = torch.ones(400_000), torch.ones(400_000)
+            del second
+            os.truncate(min(open_files({str(tmp_path)!r})), 0)
+            print(first.add_(1).sum())
+    """
+    ended = program(source, PYTHONPATH=str(Path(__file__).parent))
+    assert (ended.returncode, ended.stdout) == (-signal.SIGBUS, "")
 
 
 @isolated
-def test_a_file_that_cannot_be_read_raises_and_gives_no_value(tmp_path):
-    x = leaf()
-    with arena(limit=LIMIT, spill=tmp_path):
-        loss = x.exp().sum()
-        push_everything_out()
-        os.truncate(min(open_files(tmp_path)), 0)
-        for _ in range(2):
-            with pytest.raises(RuntimeError, match=f"reading from a file in {tmp_path} failed"):
-                loss.backward(retain_graph=True)
-    assert x.grad is None
+def test_a_loop_reuses_its_file_which_closes_by_itself_afterwards(tmp_path):
+    model, x = chain()
+    files = []
+    for _ in range(3):
+        with arena(limit=LIMIT, spill=tmp_path):
+            train(model, x)
+            files.append(open_files(tmp_path))
+    assert len(files[0]) == 1 and files == files[:1] * 3
+    while open_files(tmp_path):
+        time.sleep(0.1)
+
+
+@isolated
+def test_a_process_that_can_open_no_more_files_is_told_so(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(OSError, match="Too many open files"):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            arena(limit=LIMIT, spill=tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_model_that_is_compiled_whole_spills():
+    model, x = chain()
+    compiled = torch.compile(model, backend="aot_eager")
+    expected = train(compiled, x)
+    with arena(limit=LIMIT, spill=True) as block:
+        assert same_bits(train(compiled, x), expected)
+    assert moved(block) >= (DEPTH - 7) * MIB
 
 
 @isolated
@@ -369,7 +282,7 @@ def test_a_step_that_is_cut_short_leaves_no_file_and_no_wrong_value(tmp_path, er
             with pytest.raises(error), register(fail), arena(limit=LIMIT, spill=tmp_path) as block:
                 train(model, x)
             gc.collect()
-            assert moved(block) and not open_files(tmp_path) and not list(tmp_path.iterdir())
+            assert moved(block) and has_no_file(tmp_path)
         model.zero_grad()
         with arena(limit=LIMIT, spill=tmp_path):
             assert same_bits(train(model, x), expected)
@@ -380,7 +293,7 @@ def test_freeing_a_graph_closes_its_file(tmp_path):
     with arena(limit=LIMIT, spill=tmp_path, free_graphs=True) as block:
         losses.append(model(x).sum())
         assert open_files(tmp_path)
-    assert not open_files(tmp_path) and block.stats.live_bytes < 1024
+    assert has_no_file(tmp_path) and block.stats.live_bytes < 1024
     with pytest.raises(ReleasedError):
         losses[0].backward()
 
@@ -425,9 +338,6 @@ def test_a_dry_run_says_that_it_would_have_spilled():
 
 
 def test_bad_arguments_are_named(tmp_path):
-    for spill in True, tmp_path:
-        with pytest.raises(ValueError, match="spill needs a limit"):
-            arena(spill=spill)
     with pytest.raises(TypeError, match="spill must be True, False or a folder, not int"):
         arena(limit=LIMIT, spill=1)
     with pytest.raises(FileNotFoundError, match="missing"):

@@ -1,12 +1,16 @@
 """What `torcharena run` calls a leak. `tests/cuda/test_leaks.py` repeats these on a GPU."""
 
+import ctypes
+import random
+import re
+
 import pytest
 import test_leak_watch
 import torch
 from loops import THRESHOLD, run, run_steps, size
 
 import leaks
-from support import MIB, isolated
+from support import MIB
 from torcharena._report import unseen
 from torcharena._report.remedies import REMEDIES
 
@@ -27,7 +31,6 @@ def device():
         (leaks.creates_gradient_graphs, None, "grad graph"),
     ],
 )
-@isolated
 def test_a_leak_has_its_exact_size_holder_and_remedy(step, holder, cause, device):
     ran = run_steps(step, 30, device)
     [leak] = ran.of_kind("leak")
@@ -37,19 +40,30 @@ def test_a_leak_has_its_exact_size_holder_and_remedy(step, holder, cause, device
     assert ran.document["summary"]["resident_growth_bytes"] is None
 
 
-@isolated
 def test_graphs_that_hold_only_their_nodes_are_a_leak(device):
     [leak] = run_steps(leaks.logs_after_backward, 12, device).of_kind("leak")
     assert (leak["graph_nodes"], leak["remedy"]) == (12 * 2000 + 1, REMEDIES["graph"])
 
 
-@isolated
-def test_growth_outside_tensors_is_reported_and_is_no_leak_of_tensors(device):
+def test_a_list_of_bytes_that_keeps_growing_is_a_leak(device):
     ran = run_steps(leaks.copies_out_of_torch, 50, device)
+    [leak] = ran.of_kind("leak")
+    assert (leak["holder"], leak["members"], size(leak) // MIB) == ("state.items", "objects", 200)
+    assert ran.code == 23 and ran.document["summary"]["resident_growth_bytes"] is None
+
+
+def mallocs(state):
+    torch.ones(1)
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    ctypes.memset(libc.malloc(4 * MIB), 1, 4 * MIB)
+
+
+def test_growth_that_no_object_holds_is_reported_and_fails_nothing():
+    ran = run_steps(mallocs, 50)
     assert ran.code == 0 and 160 < ran.document["summary"]["resident_growth_bytes"] / MIB < 220
 
 
-@isolated
 def test_trainers_that_atexit_keeps_are_a_leak_with_their_weights(device):
     ran = run(f"""
         import atexit, torch
@@ -67,7 +81,6 @@ def test_trainers_that_atexit_keeps_are_a_leak_with_their_weights(device):
 
 
 @pytest.mark.parametrize("ending", ["return", "sys.exit()", "raise KeyError"])
-@isolated
 def test_the_variables_of_main_keep_their_names_and_kinds_however_it_ends(ending, device):
     ran = run(f"""
         import sys, torch
@@ -111,7 +124,6 @@ _TRAINING = """
         ("held.append(step().untyped_storage())", 150, unseen.HOLDER),
     ],
 )
-@isolated
 def test_a_leak_is_found_though_late_or_behind_what_hides_it(body, mebibytes, holder):
     [leak] = run(_TRAINING.format(body)).of_kind("leak")
     assert (size(leak) // MIB, leak["holder"]) == (mebibytes, holder)
@@ -126,22 +138,30 @@ def test_a_leak_is_found_though_late_or_behind_what_hides_it(body, mebibytes, ho
         "y = step(); n < 40 and held.append(y.untyped_storage())",
     ],
 )
-@isolated
 def test_garbage_and_storages_that_stopped_growing_are_no_leak(body):
     assert run(_TRAINING.format(body)).code == 0
+
+
+def refreshes_ever_more_probes(state):
+    state.items.append(None)
+    for index in range(state.number + 1):
+        state.items[index] = state.block(2)
+
+
+def test_a_group_whose_members_are_all_replaced_is_a_leak_if_they_get_more():
+    [leak] = run_steps(refreshes_ever_more_probes, 60).of_kind("leak")
+    assert size(leak) == 120 * MIB
 
 
 def stores_sparse_tensors(state):
     state.items.append(torch.ones(MIB // 12, device=state.device).to_sparse())
 
 
-@isolated
 def test_sparse_tensors_that_go_with_main_have_their_holder_and_bytes():
     [leak] = run_steps(stores_sparse_tensors, 60).of_kind("leak")
     assert (leak["holder"], round(size(leak) / MIB)) == ("state.items[59]", 60)
 
 
-@isolated
 def test_the_history_of_lbfgs_has_a_bound():
     ran = run("""
         import torch
@@ -192,7 +212,6 @@ def trains_deep_layers(state):
         (test_leak_watch.builds_a_model, 24),
     ],
 )
-@isolated
 def test_growth_that_stopped_or_has_a_bound_is_no_leak(step, passes, device):
     ran = run_steps(step, passes, device)
     assert ran.code == 0, ran.of_kind("leak")
@@ -200,7 +219,6 @@ def test_growth_that_stopped_or_has_a_bound_is_no_leak(step, passes, device):
     assert ran.document["summary"]["resident_growth_bytes"] is None
 
 
-@isolated
 def test_a_report_has_every_field_of_version_1_with_its_meaning():
     document = run("""\
         import torch
@@ -230,3 +248,86 @@ def test_a_report_has_every_field_of_version_1_with_its_meaning():
     assert (row["released"], row["kept"], row["escaped"], row["peak_bytes"]) == (0, 0, 0, 10658908)
     assert document["timeline"][0] == {"seconds": 0, "bytes": 0}
     assert document["timeline"][-1]["bytes"] == 10658896
+
+
+def test_a_checkpoints_load_and_a_refused_optimizer_step_are_no_leaks(tmp_path):
+    source = f"""
+        import torch
+        model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(12)])
+        torch.save(model.state_dict(), {str(tmp_path / "weights.pt")!r})
+        model.load_state_dict(torch.load({str(tmp_path / "weights.pt")!r}))
+        if {{}}:
+            model(torch.ones(1024)).sum().backward()
+            torch.optim.Adam(model.parameters()).step()
+    """
+    assert run(source.format(False)).code == 0
+    refused = run(source.format(True), "--limit=194MiB")
+    assert refused.code == 1 and not refused.of_kind("leak")
+    assert sum(map(size, refused.of_kind("state"))) // MIB == 192
+
+
+@pytest.mark.parametrize("sample", ["torch.ones(1 << 12)", "numpy.ones(1 << 12, 'float32')"])
+def test_a_data_set_that_is_whole_before_a_short_training_is_no_leak(sample):
+    ran = run(f"""
+        import numpy, torch
+        data, model = [{sample} for _ in range(8000)], torch.nn.Linear(1 << 12, 1)
+        for batch in torch.utils.data.DataLoader(data[:512], batch_size=256):
+            model(batch).sum().backward()
+    """)
+    assert ran.code == 0 and sum(map(size, ran.of_kind("live"))) > THRESHOLD
+
+
+def test_what_fills_its_slots_until_a_refusal_is_said_to_be_growing():
+    source = """
+        import torch
+        frames = [None] * 1000
+        for n in range(1000):
+            frames[n] = torch.ones(1 << 18)
+    """
+    [group] = run(source, "--limit=64MiB").document["groups"]
+    assert (group["kind"], group["is_filling"], size(group)) == ("live", True, 64 * MIB)
+
+
+# Statements for the loop of a random program, as their tokens.
+_STATEMENTS = [
+    "held . append ( torch . ones ( 1 << 18 ) )",
+    "held . append ( model ( torch . ones ( 512 , 512 ) ) . sum ( ) )",
+    "held . append ( torch . ones ( 1 << 18 ) [ : 4 ] )",
+    "held . append ( numpy . ones ( 1 << 17 ) )",
+    "ring . append ( torch . ones ( 1 << 18 ) )",
+    "rows = torch . cat ( [ rows , torch . ones ( 256 , 1024 ) ] )",
+    "grads = [ it . grad for it in model . parameters ( ) ]",
+    "shared = [ held [ -1 : ] , rows [ : 9 ] , rows . numpy ( ) ]",
+]
+_PROGRAM = """
+import collections, numpy, torch, torcharena
+def {function}():
+    model = torch.nn.Linear(512, 512)
+    optimizer = torch.optim.Adam(model.parameters())
+    held, ring, rows = [], collections.deque(maxlen=50), torch.ones(0, 1024)
+    for _ in range(60):
+        model(torch.ones(4, 512)).sum().backward(), optimizer.step()
+        {body}
+    arrays = sum(it.nbytes + 400 for it in held if type(it) is numpy.ndarray)
+    print(torcharena.stats().live_bytes + arrays)
+    return {result}
+result = {function}()
+"""
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_byte_is_in_two_groups_and_names_and_layout_change_no_verdict(seed):
+    choices = random.Random(seed)
+    statements = choices.sample(_STATEMENTS[:3], 1) + choices.sample(_STATEMENTS[3:], 3)
+    result = choices.choice(["None", "tuple(held), optimizer", "locals()"])
+
+    def wrapped(statement):
+        return re.sub(r"[(\[,] ", lambda it: it[0] + choices.choice(["", "\n"]), statement)
+
+    verdicts = []
+    for function, layout in ("train", str), (choices.choice(["forward", "backward"]), wrapped):
+        body = "\n        ".join(map(layout, statements))
+        ran = run(_PROGRAM.format(function=function, body=body, result=result))
+        assert sum(map(size, ran.document["groups"])) <= int(ran.output)
+        verdicts.append(sorted((size(it) // MIB, it["remedy"]) for it in ran.of_kind("leak")))
+    assert verdicts[0] == verdicts[1] != []

@@ -55,12 +55,12 @@ class Composed:
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_wrapper_counts_as_the_users_own_with(wrapper, fails):
     outer = []
-    with contextlib.suppress(KeyError):
+    with contextlib.suppress(MemoryError):
         with wrapper():
             x = torch.ones(1)
             outer.append(torch.ones(1))
             if fails:
-                raise KeyError
+                raise MemoryError
     assert outer[0] == 1
     line = place(test_a_wrapper_counts_as_the_users_own_with, "with wrapper()")
     with pytest.raises(ReleasedError, match=f"released .*{line}"):

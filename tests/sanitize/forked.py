@@ -1,7 +1,7 @@
 """Runs `@isolated` tests under Memcheck, each in a fork of one process that has imported torch.
 
-Their long loops would take hours here, so the tests share a fixed amount of processor time. One
-that uses up its share is stopped. An assertion, a crash, a hang or a Memcheck error fails the run.
+One that uses up its processor time is stopped, and proves nothing, so nearly all must finish. An
+assertion, a crash, a hang or a Memcheck error fails the run.
 """
 
 import ctypes
@@ -11,28 +11,33 @@ import itertools
 import os
 import resource
 import signal
+import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import torch
 
 from support import TIMEOUT, isolated, run_strictly
-from torcharena import arena
+from torcharena import arena, release
 
-SECONDS_FOR_ALL = 170
+SECONDS_FOR_EACH = 90
+LEAST_FINISHED_SHARE = 0.95
 MEMCHECK_FOUND = 99  # as in run.sh
+
+_folder = tempfile.TemporaryDirectory()
 
 
 class Outcome(enum.Enum):
     PASSED = "passed"
-    STOPPED = "had no fault when its time ran out"
+    STOPPED = "did not finish"
     MEMORY_ERROR = "made a memory error"
     FAILED = "failed"
     HUNG = "hung"
 
 
 def cases(test):
-    """The arguments for each case. A test that needs one of pytest's fixtures has none."""
+    """The arguments for each case. A test that needs any fixture but `tmp_path` has none."""
 
     def choices(names, rows):
         names = names.replace(",", " ").split() if isinstance(names, str) else names
@@ -41,11 +46,14 @@ def cases(test):
     marks = [mark for mark in getattr(test, "pytestmark", []) if mark.name == "parametrize"]
     for parts in itertools.product(*(choices(*mark.args) for mark in marks)):
         arguments = {name: value for part in parts for name, value in part.items()}
-        if arguments.keys() == inspect.signature(test).parameters.keys():
+        wanted = inspect.signature(test).parameters.keys()
+        if "tmp_path" in wanted:
+            arguments["tmp_path"] = Path(tempfile.mkdtemp(dir=_folder.name))
+        if arguments.keys() == wanted:
             yield arguments
 
 
-def run(test, arguments, seconds):
+def run(test, arguments, seconds=SECONDS_FOR_EACH):
     """Returns the outcome, and the processor time that it took."""
     if (child := os.fork()) == 0:
         try:
@@ -77,6 +85,7 @@ def planted_use_after_free():
     with arena():
         x = torch.ones(100)
         address = x.data_ptr()
+        release(x)
     ctypes.string_at(address, 400)
 
 
@@ -85,20 +94,34 @@ def planted_failure():
     raise AssertionError("planted")
 
 
+@isolated
+def planted_endless_loop():
+    while True:
+        pass
+
+
+def is_clean(outcomes):
+    finished = outcomes.count(Outcome.PASSED)
+    is_enough = finished >= max(1, LEAST_FINISHED_SHARE * len(outcomes))
+    return is_enough and set(outcomes) <= {Outcome.PASSED, Outcome.STOPPED}
+
+
 def run_all(tests):
     # Children inherit the code that Valgrind has translated, and so spend their time on the test.
     with arena():
         (torch.ones(4, requires_grad=True) + 1).sum().item()
 
-    print("Two planted faults come first.", flush=True)
-    assert run(planted_use_after_free, {}, SECONDS_FOR_ALL)[0] is Outcome.MEMORY_ERROR
-    assert run(planted_failure, {}, SECONDS_FOR_ALL)[0] is Outcome.FAILED
+    print("Three planted faults come first.", flush=True)
+    planted = [run(it, {})[0] for it in (planted_use_after_free, planted_failure)]
+    planted.append(run(planted_endless_loop, {}, seconds=1)[0])
+    assert planted == [Outcome.MEMORY_ERROR, Outcome.FAILED, Outcome.STOPPED]
+    assert not any(is_clean([*[Outcome.PASSED] * 9, outcome]) for outcome in planted)
 
-    queue = [(test, arguments) for test in tests for arguments in cases(test)]
-    seconds, outcomes = SECONDS_FOR_ALL, []
-    for index, (test, arguments) in enumerate(queue):
-        outcome, used = run(test, arguments, max(1, int(seconds / (len(queue) - index))))
-        print(f"{test.__name__} {outcome.value} ({used:.0f} s).", flush=True)
-        seconds -= used
-        outcomes.append(outcome)
-    assert Outcome.PASSED in outcomes and set(outcomes) <= {Outcome.PASSED, Outcome.STOPPED}
+    outcomes = []
+    for test in tests:
+        for arguments in cases(test):
+            outcome, used = run(test, arguments)
+            print(f"{test.__name__} {outcome.value} ({used:.0f} s).", flush=True)
+            outcomes.append(outcome)
+    print(f"{outcomes.count(Outcome.PASSED)} of {len(outcomes)} isolated tests finished.")
+    assert is_clean(outcomes)

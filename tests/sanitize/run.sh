@@ -24,8 +24,8 @@ must_find() {
   echo "Memcheck found the $1."
 }
 
-unit_tests=$(test_binary --package torcharena-extension)
-api_tests=$(test_binary --test api)
+unit_tests=$(test_binary --package torcharena-core)
+api_tests=$(test_binary --package torcharena --test api)
 
 # CPython 3.11 derives the integer 0 from an uninitialised digit, which taints all that follows.
 # A forked test does not end by exiting, so it must stop at its first error to report it.
@@ -36,7 +36,7 @@ trap 'kill $python_job 2>/dev/null || true' EXIT
 
 must_find planted_leak "777 bytes in 1 blocks are definitely lost"
 must_find planted_overrun "0 bytes after a block of size 64"
-"${memcheck[@]}" "$unit_tests" --quiet --skip compile_fail
+"${memcheck[@]}" "$unit_tests" --quiet
 "${memcheck[@]}" "$api_tests" --quiet
 wait $python_job
 echo "Memcheck reported nothing else."

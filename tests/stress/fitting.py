@@ -5,9 +5,9 @@ import contextlib
 import torch
 from checks import check, check_same, meanwhile, pause, raises
 
-from torcharena import arena, keep
+from torcharena import arena, keep, unscoped
 
-# Small activations go through the page cache, and large ones past it, on the disk's thread.
+# Activations of less than a page, and of many.
 ROWS, WIDTH, DEPTH = (100, 9001), 8, 16
 
 
@@ -48,9 +48,14 @@ def spill(random):
 
 def spill_under_backward(random):
     step = Step(random)
+
+    def backward():
+        with unscoped():  # or it would share the limit that the loop below fills
+            step.check_backward(loss, "while their arena makes room")
+
     with arena(limit=step.limit, spill=True):
         loss = keep(step.forward())
-        with meanwhile(lambda: step.check_backward(loss, "while their arena makes room")):
+        with meanwhile(backward):
             for _ in range(5):
                 with contextlib.suppress(torch.OutOfMemoryError):
                     torch.empty(step.limit * 3 // 4, dtype=torch.uint8)

@@ -4,7 +4,7 @@ from .._loader import extension  # checks torch before anything else imports it
 
 # isort: split
 from .._report.report import Report
-from . import cuda_graphs, host
+from . import host
 from .blocks import (
     ArenaStats,
     ProcessStats,
@@ -20,6 +20,7 @@ from .budget import Budget
 from .handles import Owned, Resource, Shared, Ticket, own, share
 from .inspection import snapshot, why_alive
 from .leaks import leak_check
+from .memory import set_memory_limit
 
 __all__ = [
     "ArenaStats",
@@ -37,6 +38,7 @@ __all__ = [
     "leak_check",
     "own",
     "release",
+    "set_memory_limit",
     "share",
     "snapshot",
     "stats",
@@ -48,4 +50,3 @@ __all__ = [
 __version__ = extension.native.VERSION
 
 host.connect()
-cuda_graphs.follow()

@@ -11,7 +11,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class BudgetStats(NamedTuple):
-    """What all the entries of a budget have used together, on one device."""
+    """A budget's figures on one device, for all who have entered it.
+
+    Attributes:
+        live_bytes: The storage in use now.
+        peak_bytes: The highest that `live_bytes` has been.
+        refusals: How many allocations it has refused with `torch.OutOfMemoryError`.
+    """
 
     live_bytes: int
     peak_bytes: int
@@ -19,13 +25,14 @@ class BudgetStats(NamedTuple):
 
 
 class Budget(native.Budget):
-    """Counts and limits memory, and releases nothing.
+    """A memory limit that many requests can share. Unlike an arena, it releases nothing.
 
-    `with budget:` covers this task, and all that inherits its `contextvars` context, until the
-    block ends. It may be entered many times, on many threads at once, and all share its bytes.
+    `with budget:` covers the block, and the tasks, threads and executor jobs that it starts, until
+    the block ends. It can be entered many times, on many threads at once, and all share its bytes.
+    A tensor counts until it is freed, even after the block. Nested budgets and arenas all apply.
 
     Args:
-        limit: As for `arena`. With `None` it only counts.
+        limit (int | str | Mapping | None): As for `arena`. With `None`, it only counts.
         name: Shown in errors.
     """
 
@@ -33,15 +40,19 @@ class Budget(native.Budget):
 
     @property
     def stats(self) -> BudgetStats:
-        """The CPU's figures so far."""
+        """The `BudgetStats` so far, for the CPU."""
         return self.stats_on("cpu")
 
     def stats_on(self, device: devices.Device) -> BudgetStats:
-        """The figures for `device` so far."""
+        """Returns the `BudgetStats` so far for `device`, such as `"cuda:0"`."""
         return BudgetStats(*self._stats(devices.resolve(device)))
 
     def bind(self, fn: _Function) -> _Function:
-        """`fn`, run inside the budget: for executors and plain threads, which inherit nothing."""
+        """Returns a version of `fn` that runs inside the budget, wherever it is called.
+
+        Use it for work that outlives the `with` block. `fn` can be a plain, `async` or generator
+        function, decorated or not.
+        """
         if not callable(fn):
             raise TypeError(f"fn must be callable, not {type(fn).__name__}")
 

@@ -24,7 +24,7 @@ class _Handle(_Unique):
     __slots__ = ()
 
     def transfer(self) -> "Ticket[Self]":
-        """Ends this handle, and returns a ticket whose `claim()` makes a new one on any thread."""
+        """Ends this handle, and returns a `Ticket` that another thread can `claim()`."""
         ticket: Ticket[Self] = Ticket()
         self._transfer(ticket)
         ticket._class, ticket._attributes = type(self), getattr(self, "__dict__", None)
@@ -32,14 +32,14 @@ class _Handle(_Unique):
 
 
 class Ticket(_Unique, Generic[_H]):
-    """Ownership on its way to another thread."""
+    """What `transfer()` returns. It owns the handle's object until a thread claims it."""
 
     __slots__ = ("_attributes", "_class")
     _class: type[_H]
     _attributes: dict[str, Any] | None
 
     def claim(self) -> _H:
-        """Returns a handle that belongs to the calling thread. It works once."""
+        """Returns a new handle that belongs to the calling thread. It works only once."""
         handle = native.Handle.__new__(self._class)
         self._claim(handle)
         if self._attributes:
@@ -48,7 +48,7 @@ class Ticket(_Unique, Generic[_H]):
 
 
 class Owned(_Handle, Generic[_T]):
-    """Owns a tensor, module or optimizer. `own()` makes one, and `with` yields the object."""
+    """The handle that `own()` returns. `with` gives the object, and closes it at the end."""
 
     __slots__ = ()
 
@@ -66,15 +66,18 @@ class Owned(_Handle, Generic[_T]):
 
 
 def own(obj: _T) -> Owned[_T]:
-    """Returns a handle whose `close()` releases `obj`, whoever else refers to it."""
+    """Returns an `Owned` handle on a tensor, module or optimizer.
+
+    Closing the handle releases the tensors of `obj`, whatever else refers to them.
+    """
     return Owned(obj)
 
 
 class Shared(_Unique, Generic[_T]):
-    """Owns a tensor, module or optimizer that any thread may borrow. `share()` makes one.
+    """The handle that `share()` returns. `with` gives the handle, and closes it at the end.
 
-    `with` yields the handle. `close()` and `replace()` never wait: the object that they give up
-    closes when its last borrow ends, on that borrower's thread.
+    `close()` and `replace()` never wait. The old object is released when its last borrow ends, on
+    that borrower's thread.
     """
 
     __slots__ = ()
@@ -83,11 +86,14 @@ class Shared(_Unique, Generic[_T]):
         self._share(obj)
 
     def borrow(self) -> "AbstractContextManager[_T, None]":
-        """For a `with`, which yields the current object and keeps it open until the block ends."""
+        """Use as `with shared.borrow() as obj:`. The object stays usable until the block ends.
+
+        After `close()`, this raises `ReleasedError`.
+        """
         return self._borrow()
 
     def replace(self, new: _T) -> None:
-        """Takes over `new`, which later borrows get."""
+        """Takes ownership of `new`, which later borrows get, and closes the old object."""
         self._replace(new)
 
     if TYPE_CHECKING:
@@ -96,17 +102,20 @@ class Shared(_Unique, Generic[_T]):
 
 
 def share(obj: _T) -> Shared[_T]:
-    """Returns a handle on `obj` for any number of threads. It closes after the last of them."""
+    """Returns a `Shared` handle on a tensor, module or optimizer, which any thread can borrow."""
     return Shared(obj)
 
 
 class Resource(_Handle):
-    """Owns a native pointer. `free(address)` runs at most once, and only on this thread.
+    """A handle on a native pointer. Closing it calls `free(address)`, which never runs twice.
+
+    `free` runs on the handle's own thread, unless that thread has ended or a ticket is dropped.
 
     Args:
         address: An integer or a ctypes pointer. `free` gets it as it was given.
-        free: Releases it.
-        nbytes: Counts in `stats()` and towards the limits of the current arenas.
+        free: The function that frees it.
+        nbytes: Its size, which counts in `stats()` and in limits. If that would exceed a limit,
+            the pointer is freed and `torch.OutOfMemoryError` is raised.
         name: Shown in errors and warnings.
     """
 

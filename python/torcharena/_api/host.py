@@ -3,40 +3,32 @@
 import atexit
 import collections
 import contextlib
+import io
 import os
 import site
 import sysconfig
-import tempfile
 import types
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
+import torch.nn.attention
 
 from .. import _callbacks
 from .._callbacks.released import ReleasedTensor
 from .._loader import checks
 from .._loader.extension import native
+from .blocks import arena, unscoped
+from .budget import Budget
 
-
-@dataclass
-class _Host:
-    enabled: bool
-    tensor: type
-    tensor_base: type
-    engine: type
-    engine_caller: types.CodeType
-    released_tensor: type
-    module: type
-    optimizer: type
-    stateful: Sequence[type]
-    script_object: type
-    handle: type
-    deque: type
-    other_containers: Sequence[type]
-    internal_paths: Sequence[str]
-    library_paths: Sequence[str]
-    callbacks: "native._Callbacks"
+# After one of these, a name that its body assigns is known to have been assigned.
+_NEVER_SUPPRESSING: list[object] = [
+    *(arena, unscoped, Budget, io.open, contextlib.nullcontext),
+    *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode),
+    *(torch.autocast, torch.cpu.amp.autocast, torch.cuda.amp.autocast),  # type: ignore[attr-defined]
+    *(torch.device, torch.cuda.device, torch.cuda.stream, torch.random.fork_rng),
+    *(torch.autograd.detect_anomaly, torch.nn.attention.sdpa_kernel),
+    *(torch.autograd.graph.save_on_cpu, torch.autograd.graph.saved_tensors_hooks),
+    *(torch.profiler.profile, torch.profiler.record_function),
+]
 
 
 def _folders(*paths: str) -> list[str]:
@@ -47,18 +39,14 @@ def connect() -> None:
     here, torch_folder = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__)
     plugin = os.path.join(os.path.dirname(here), "pytest_torcharena")
     installed = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(torch_folder)]
-    generated = [
-        "<frozen ",
-        "<eval_with_key>",
-        os.path.join(tempfile.tempdir or "/tmp", "torchinductor_"),
-    ]
     views = [type({}.keys()), type({}.values()), type({}.items())]
+    callbacks: native._Callbacks = _callbacks
     native.connect(
-        _Host(
+        types.SimpleNamespace(
             enabled=checks.setting() != "off",
             tensor=torch.Tensor,
             tensor_base=torch._C.TensorBase,
-            engine=torch._C._ImperativeEngine,
+            storage=torch._C.StorageBase,
             engine_caller=torch.autograd.graph._engine_run_backward.__code__,
             released_tensor=ReleasedTensor,
             module=torch.nn.Module,
@@ -72,10 +60,15 @@ def connect() -> None:
             script_object=torch.ScriptObject,
             handle=native.Handle,
             deque=collections.deque,
-            other_containers=[types.SimpleNamespace, *views],
-            internal_paths=[*_folders(here, plugin, torch_folder), contextlib.__file__],
-            library_paths=[*_folders(*installed, sysconfig.get_path("stdlib")), *generated],
-            callbacks=_callbacks,
+            other_containers=[types.SimpleNamespace, torch.TypedStorage, *views],
+            never_suppressing=_NEVER_SUPPRESSING,
+            internal_paths=[
+                *_folders(here, plugin, torch_folder),
+                contextlib.__file__,
+                "<eval_with_key>",
+            ],
+            library_paths=[*_folders(*installed, sysconfig.get_path("stdlib")), "<frozen "],
+            callbacks=callbacks,
         )
     )
     atexit.register(native.shut_down)

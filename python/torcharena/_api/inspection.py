@@ -13,9 +13,9 @@ from .._report.snapshot import Snapshot
 
 
 def snapshot() -> Report:
-    """A report of every live tensor in the process, by holder. It keeps none of them alive.
+    """Returns a `Report` of every live tensor in the process, grouped by what holds it.
 
-    `later - earlier` is a report of what was added between two snapshots.
+    `later - earlier` reports what was added between two snapshots. Neither keeps a tensor alive.
     """
     findings, storage_ids = native.census_of_process()
     devices = {"cpu"} | {it.device for it in findings if it.device.startswith("cuda:")}
@@ -24,9 +24,9 @@ def snapshot() -> Report:
 
 
 def why_alive(obj: torch.Tensor | torch.nn.Module) -> list[str]:
-    """The paths that hold a tensor or a module, shortest first, such as `trainer.history[17]`.
+    """Returns the paths that hold a tensor or module, shortest first, such as `trainer.log[17]`.
 
-    The variable that it was passed as is left out.
+    The variable that you pass is left out, but your other names for the object are listed.
     """
     if not issubclass(type(obj), torch.Tensor | torch.nn.Module):
         raise TypeError(f"why_alive() takes a tensor or a module, not {type(obj).__name__}")

@@ -8,12 +8,12 @@ from .blocks import Block
 
 
 class leak_check(Block):
-    """An arena that raises `LeakError` if anything born in it survives.
+    """An arena that raises `LeakError` if a tensor created in it is still alive at its end.
 
-    Kept tensors and training state may survive.
+    Tensors passed to `keep()` may stay alive, and so may training state, such as gradients.
 
     Args:
-        stacks: Records the whole call stack of each birth.
+        stacks: Record the whole call stack that created each tensor.
         suppress: Patterns for files, functions or holders that may leak. `*` matches any text.
     """
 

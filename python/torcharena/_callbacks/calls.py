@@ -6,25 +6,24 @@ put in its `f_trace`. Python drops that as the call returns, just before it drop
 
 import itertools
 import sys
-from collections.abc import Callable
 from types import FrameType
 
-# As in `tracking/looks.rs`.
-_MODULE_CALLS = ("_call_impl", "forward")
+import torch
+
+from .._loader.extension import native
+
+# As in `profile/wrappers.rs`.
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _numbers = itertools.count(1)
 
 
 class Mark:
     def __init__(self) -> None:
         self.number = next(_numbers)
-        self.on_return: Callable[[], None] | None = None
+        self.on_return = native.Farewell()
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> None:
         """A tracer that starts during the call takes the mark for the frame's trace function."""
-
-    def __del__(self) -> None:
-        if self.on_return:
-            self.on_return()
 
 
 def mark(frame: FrameType) -> Mark | None:
@@ -43,10 +42,17 @@ def outermost_first(frame: FrameType | None) -> list[FrameType]:
 
 
 def is_module_call(frame: FrameType) -> bool:
-    return frame.f_code.co_name in _MODULE_CALLS
+    return frame.f_code is _MODULE_CALL
 
 
 def module_call() -> int | None:
     frame = next(filter(is_module_call, outermost_first(sys._getframe(1))), None)
     found = mark(frame) if frame else None
     return found.number if found else None
+
+
+def return_early() -> None:
+    """For `sys.exit`. A frame that an exception has ended drops its variables before its mark."""
+    for frame in reversed(outermost_first(sys._getframe().f_back)):
+        if isinstance(frame.f_trace, Mark) and frame.f_trace.on_return.function:
+            frame.f_trace.on_return.function()

@@ -14,7 +14,6 @@ _FATES = {
     native.Fate.DISOWNED: "gave up ownership",
     native.Fate.FREED: "was freed",
     native.Fate.QUEUED: "will be freed by its thread",
-    native.Fate.LEAKED: "leaks, because its thread has ended",
 }
 
 

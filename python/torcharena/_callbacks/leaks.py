@@ -1,4 +1,4 @@
-"""Turns what a census found into the error of `leak_check()`, and tells `run` when one is due."""
+"""Turns what a census found into the error of `leak_check()`, and tells `run` when to look."""
 
 import gc
 from collections.abc import Callable
@@ -6,11 +6,14 @@ from typing import Any
 
 from .._errors import LeakError
 from .._loader.extension import native
-from .._report.model import Group, Kind
+from .._report.judge import is_leak_at_the_end
+from .._report.model import Group
+from .._report.remedies import remedy
 from .._report.report import Report
 
 # `torcharena run` adds itself while it watches.
 census_listeners: list[Callable[[], None]] = []
+sigterm_listeners: list[Callable[[], None]] = []
 
 
 def census_is_due() -> None:
@@ -18,15 +21,15 @@ def census_is_due() -> None:
         listener()
 
 
+def sigterm_has_arrived() -> None:
+    for listener in sigterm_listeners:
+        listener()
+
+
 def survivors(found: native.Finding) -> Group:
-    holder = found.holder or ""
-    # Tracing leaves fake tensors in torch's caches. They have no memory, but may know their value.
-    is_known_value = holder.startswith("torch._") and holder.endswith(".constant")
-    is_traced = is_known_value or (found.is_fake and not found.charged_bytes)
-    # `gc.collect()` does nothing while another thread collects.
-    is_garbage = holder.startswith("<garbage cycle>")
-    kind: Kind = "state" if found.is_state else "live" if is_traced or is_garbage else "leak"
-    return Group.of(found, kind)
+    if is_leak_at_the_end(found):
+        return Group.of(found, "leak", remedy(found))
+    return Group.of(found, "state" if found.is_state else "live")
 
 
 def check_for_leaks(block: Any) -> None:

@@ -1,4 +1,4 @@
-"""What a released tensor turns into, and what it says when it is used."""
+"""What a released tensor turns into, and what a use of it says, in a real run or a dry one."""
 
 from typing import Any, NoReturn
 
@@ -7,6 +7,7 @@ import torch
 from .._errors import ReleasedError
 from .._lines import Line, line_table
 from .._loader.extension import native
+from .warn import warn_once
 
 _READABLE = frozenset(
     f"__{name}__"
@@ -56,6 +57,16 @@ def freed_graph_error(arena_line: Line) -> ReleasedError:
     remedy = "Run backward inside the block, escape() or keep() the result, or detach() it."
     heading = "backward reached a part of the graph that free_graphs=True freed."
     return ReleasedError("\n".join([heading, *lines, remedy]))
+
+
+def mark_dry_run(tensor: torch.Tensor, record: native.ReleaseRecord) -> None:
+    # The mark is native: torch acts differently on a subclass, an attribute or a weak reference.
+    native.warn_on_use(tensor, f"dry run: {explain(record, 'would have been released')}")
+
+
+def warn_dry_run_close(label: str, arena_line: Line) -> None:
+    lines = [f"dry run: this {label} would have been closed.", *line_table(("closed", arena_line))]
+    warn_once("\n".join(lines), native.user_line())
 
 
 def _refuse(*uses: object) -> NoReturn:

@@ -1,5 +1,6 @@
 """Warnings that point at the user's line."""
 
+import functools
 import sys
 import warnings
 
@@ -24,3 +25,9 @@ def warn_once(text: str, line: Line) -> None:
     if line not in _warned:
         _warned.add(line)
         warn_at(ArenaWarning(rank_prefix(rank()) + text), line)
+
+
+@functools.cache
+def warn_of_being_off(what: str, line: Line) -> None:
+    text = f"TORCHARENA=off is set, so this {what} does nothing."
+    warn_at(ArenaWarning(rank_prefix(rank()) + text), line)

@@ -1,7 +1,7 @@
-"""Judges what the leak watch's censuses found, and warns."""
+"""Puts what the leak watch's censuses found before the judge, and warns."""
 
-import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,25 +9,15 @@ import torch
 
 from .._errors import LeakWarning
 from .._loader.extension import native
-from .._report import unseen
-from .._report.growth import (
-    LEAK_BYTES,
-    LEAK_STEPS,
-    is_bounded,
-    is_filling,
-    paired,
-    uncharged_bytes,
-    weight,
-)
-from .._report.model import Group, unseen_bytes
+from .._report import judge, unseen
+from .._report.judge import Case, Verdict
+from .._report.model import Group
 from .._report.remedies import remedy
 from .._report.report import Report
+from .._report.thresholds import LEAK_PASSES, LEAST_CLIMBED_BYTES, LEAST_SURVIVING_BYTES
+from .._report.tracks import Sighting, Span, Track, follow
+from .._report.weights import parts, uncharged_bytes, weight
 from .warn import warn_at
-
-# A census cannot see all that set it off, such as a kernel's caches.
-LEAST_SURVIVING_BYTES = LEAK_BYTES * 3 // 4
-# Half of the least that the process has grown by between the two censuses of a climb.
-LEAST_CLIMBED_BYTES = LEAK_BYTES * 3 // 8
 
 # The count of births at the last warning of a climb. Every arena that was running saw the same one.
 _last_climb_warning = -1
@@ -49,12 +39,8 @@ def judge_watch(
 ) -> native.Next:
     is_in_use = _was_a_model_used(findings, notes)
     if alarm.sign == native.Sign.SURVIVORS:
-        return _judge_survivors(alarm, findings, notes, is_in_use)
-    if alarm.sign == native.Sign.CLIMB:
-        notes["climb"] = alarm.passes, findings, native.outside_pool(), _unseen(findings)
-    elif "climb" in notes:
-        return _judge_climb(alarm, findings, is_in_use, *notes.pop("climb"))
-    return native.Next.WAIT
+        return _look_at_survivors(alarm, findings, notes, is_in_use)
+    return _look_at_climb(alarm, findings, notes, is_in_use)
 
 
 def _was_a_model_used(findings: list[native.Finding], notes: dict[str, Any]) -> bool:
@@ -66,114 +52,101 @@ def _was_a_model_used(findings: list[native.Finding], notes: dict[str, Any]) -> 
     return bool(uses > before)
 
 
-def _is_expected(found: native.Finding, before: native.Finding | None, is_in_use: bool) -> bool:
-    is_being_built = found.is_state and not is_in_use
-    is_in_slots = before is not None and is_filling(before, found)
-    return is_bounded(found) or found.is_one_forward or is_being_built or is_in_slots
-
-
-def _judge_survivors(
+def _look_at_survivors(
     alarm: native.Alarm, findings: list[native.Finding], notes: dict[str, Any], is_in_use: bool
 ) -> native.Next:
+    """Time is counted in passes, and survivors have been added in several since the last look."""
     is_first = "survivors" not in notes
-    then, earlier, was_unsure = notes.get("survivors", (0, [], False))
-    growing, is_unsure = [], is_first
-    for before, found in paired(earlier, findings):
-        size = found.direct_bytes + found.pinned_bytes
-        if _is_expected(found, before, is_in_use) or (before and weight(found) <= weight(before)):
-            continue
-        if found.birth_times >= LEAK_STEPS and (before or found.filled == found.slots):
-            growing.append((found, size // (found.last_birth - found.first_birth + 1)))
-        elif before and (gained := found.count - before.count) >= LEAK_STEPS:
-            # Each pass replaces the members, so only their number tells of growth.
-            growing.append((found, size // found.count * gained // max(alarm.passes - then, 1)))
-        elif not before and found.count >= LEAK_STEPS:
-            is_unsure = True
-    notes["survivors"] = alarm.passes, findings, is_unsure
-    if groups := _groups(alarm, growing, [weight(it) for it, _ in growing], LEAST_SURVIVING_BYTES):
+    sightings = (Sighting(alarm.passes, it, is_in_use, steps=LEAK_PASSES - 1) for it in findings)
+    tracks = notes["survivors"] = _follow(notes.get("survivors", []), sightings)
+    case = Case(Span(0, alarm.passes), least_gain=LEAST_SURVIVING_BYTES // LEAK_PASSES)
+    verdicts = list(judge.verdicts(tracks, case))
+    growing = [
+        (found, _bytes(found) // (found.last_birth - found.first_birth + 1), weight(found))
+        for found in (track.found for track, verdict in verdicts if verdict == Verdict.LEAK)
+    ]
+    if groups := _groups(alarm, growing, LEAST_SURVIVING_BYTES):
         return _warn(alarm, groups)
+    is_unsure = is_first or any(verdict == Verdict.UNSURE for _, verdict in verdicts)
+    was_unsure, notes["is unsure"] = notes.get("is unsure"), is_unsure
     return native.Next.LOOK_SOON if is_unsure and not was_unsure else native.Next.WAIT
 
 
-def _judge_climb(
-    alarm: native.Alarm,
-    findings: list[native.Finding],
-    is_in_use: bool,
-    then: int,
-    earlier: list[native.Finding],
-    outside_then: int | None,
-    unseen_then: Counter[str],
+def _look_at_climb(
+    alarm: native.Alarm, findings: list[native.Finding], notes: dict[str, Any], is_in_use: bool
 ) -> native.Next:
+    """Time is counted in births, and the process has risen steadily since the last look."""
     global _last_climb_warning
-    if alarm.measured_since < _last_climb_warning:
+    native.count_a_birth()
+    time, now, then = native.birth_count(), _sample(alarm, findings), notes.get("sample")
+    sightings = (Sighting(time, it, is_in_use, steps=LEAK_PASSES // 2) for it in findings)
+    tracks = notes["climb"] = _follow(notes.get("climb", []), sightings)
+    notes["sample"] = now
+    if then is None or alarm.measured_since < _last_climb_warning:
         return native.Next.WAIT
-    growing, gains = [], []
-    for before, found in paired(earlier, findings):
-        if not before or found.is_excused or _is_expected(found, before, is_in_use):
-            continue
-        # A cache that only gets longer has no more parts than it had.
-        has_more = _parts(found) > _parts(before) + 1 or _gathers_rows(before, found, findings)
-        if has_more and weight(found) > weight(before):
-            size = found.direct_bytes + found.pinned_bytes
-            gained = size - before.direct_bytes - before.pinned_bytes
-            growing.append((found, max(gained, 0) // max(alarm.passes - then, 1)))
-            gains.append(weight(found) - weight(before))
-    groups, resident = _groups(alarm, growing, gains, LEAST_CLIMBED_BYTES), None
-    if not groups:
-        sizes = _unseen(findings)
-        for device, gain in (sizes - unseen_then).items():
-            if gain >= LEAST_CLIMBED_BYTES and (it := unseen.leak(device, sizes[device], findings)):
-                groups.append(replace(it, bytes_per_pass=gain // max(alarm.passes - then, 1)))
-    if alarm.outside_pool and outside_then is not None:
-        at_first, now = alarm.outside_pool
-        explained = max(uncharged_bytes(findings) - uncharged_bytes(earlier), 0)
-        unexplained = now - outside_then - explained
-        if unexplained >= max(LEAST_CLIMBED_BYTES, explained):
-            resident = max((now - at_first) * unexplained // (unexplained + explained), unexplained)
+    growing, passes = [], max(now.time - then.time, 1)
+    verdicts = list(judge.verdicts(tracks, Case(Span(0, time), least_gain=0)))
+    for track, verdict in verdicts:
+        if verdict == Verdict.LEAK and len(track.sightings) > 1 and not track.found.was_reported:
+            before, found = track.sightings[-2].found, track.found
+            rate = max(_bytes(found) - _bytes(before), 0) // passes
+            growing.append((found, rate, weight(found) - weight(before)))
+    groups, resident = _groups(alarm, growing, LEAST_CLIMBED_BYTES), None
+    # While something large fills up, so does the heap around it. A later look will tell.
+    is_filling = any(
+        verdict == Verdict.FILLING and weight(track.found) >= LEAST_SURVIVING_BYTES
+        for track, verdict in verdicts
+    )
+    if alarm.sign == native.Sign.LONG_CLIMB and not is_filling:
+        for device, gain in () if groups else (now.sizes - then.sizes).items():
+            if gain >= LEAST_CLIMBED_BYTES and (group := unseen.leak(device, now)):
+                groups.append(replace(group, bytes_per_pass=gain // passes))
+        resident = _resident_growth(alarm, then, now)
     if not groups and not resident:
         return native.Next.WAIT
     _last_climb_warning = native.birth_count()
     return _warn(alarm, groups, resident)
 
 
-def _unseen(findings: list[native.Finding]) -> Counter[str]:
+def _follow(tracks: list[Track], sightings: Iterable[Sighting]) -> list[Track]:
+    return [track for track in follow(tracks, sightings) if track.is_alive]
+
+
+def _resident_growth(alarm: native.Alarm, then: unseen.Sample, now: unseen.Sample) -> int | None:
+    if not alarm.outside_pool or then.outside_pool is None:
+        return None
+    first, last = alarm.outside_pool
+    explained = max(uncharged_bytes(now.findings) - uncharged_bytes(then.findings), 0)
+    unexplained = last - then.outside_pool - explained
+    if unexplained < max(LEAST_CLIMBED_BYTES, explained):
+        return None
+    return max((last - first) * unexplained // (unexplained + explained), unexplained)
+
+
+def _sample(alarm: native.Alarm, findings: list[native.Finding]) -> unseen.Sample:
     devices = {"cpu"} | {it.device for it in findings if it.device.startswith("cuda:")}
-    return unseen_bytes({it: native.stats(it)["live_bytes"] for it in devices}, findings)
+    live = {it: native.stats(it)["live_bytes"] for it in devices}
+    return unseen.Sample.of(alarm.passes, findings, live, native.outside_pool())
 
 
-def _gathers_rows(
-    before: native.Finding, found: native.Finding, findings: list[native.Finding]
-) -> bool:
-    """Whether it is `x = cat([x, rows])`. A KV cache has more dimensions, or comes in pairs."""
-    shape, name = found.shape, re.findall(r"[^\W\d]\w*", found.holder or "")[-1:]
-    if not (name and found.born and 0 < len(shape) < 3 and shape[1:] == before.shape[1:]):
-        return False
-    # A batch may also be larger than the one before, but it is not made of that one.
-    extends_itself = re.search(rf"(cat|catenate|stack)\(.*\b{name[0]}\b", found.born.source)
-    return bool(extends_itself) and sum(it.count for it in findings if it.shape == shape) == 1
-
-
-def _parts(found: native.Finding) -> int:
-    return found.count + found.pinned_count + found.graph_nodes
+def _bytes(found: native.Finding) -> int:
+    return found.direct_bytes + found.pinned_bytes
 
 
 def _groups(
-    alarm: native.Alarm, growing: list[tuple[native.Finding, int]], sizes: list[int], least: int
+    alarm: native.Alarm, growing: list[tuple[native.Finding, int, int]], least: int
 ) -> list[Group]:
-    """The growing groups on each device where their `sizes` come to `least`."""
+    """Each comes with its rate and its gain. Those count whose device has gained `least`."""
     by_device = Counter[str]()
-    for (found, _), size in zip(growing, sizes, strict=True):
-        by_device[found.device] += size
+    for found, _, gain in growing:
+        by_device[found.device] += gain
     may_free_graphs = alarm.sign == native.Sign.SURVIVORS and not alarm.frees_graphs
-    return [
-        replace(
-            Group.of(found, "leak"),
-            bytes_per_pass=rate,
-            remedy=remedy(found, may_free_graphs=may_free_graphs, swells=_parts(found) == 1),
-        )
-        for found, rate in growing
-        if by_device[found.device] >= least
-    ]
+    groups = []
+    for found, rate, _ in growing:
+        if by_device[found.device] >= least:
+            advice = remedy(found, may_free_graphs=may_free_graphs, swells=parts(found) == 1)
+            groups.append(replace(Group.of(found, "leak", advice), bytes_per_pass=rate))
+    return groups
 
 
 def _warn(alarm: native.Alarm, groups: list[Group], resident: int | None = None) -> native.Next:

@@ -7,6 +7,7 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,11 @@ VARIABLES = (
     "MALLOC_CONF",
     "MKL_NUM_THREADS",
     "OMP_NUM_THREADS",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
     "THP_MEM_ALLOC_ENABLE",
 )
+LEAST_GPU_MEBIBYTES = 1000
 MARKER = "torcharena doctor: "
 
 
@@ -85,14 +89,47 @@ def _adapter() -> dict[str, Any]:
     }
 
 
-def _self_test() -> dict[str, Any]:
-    from . import self_test
+def _hook(name: str, features: list[str]) -> dict[str, Any]:
+    from . import probes
 
-    self_test.run()
-    return {"self-test": "passed"}
+    try:
+        probes.check(name)
+    except probes.NotTried as reason:
+        return {"hooks": {name: f"not tried, since {reason}"}}
+    return {"hooks": {name: f"works, for {', '.join(features)}"}}
 
 
-def probe(imports: list[str]) -> None:
+def _gpu() -> dict[str, Any]:
+    import torch
+
+    from .gpu.double import IS_DOUBLE
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("torch finds no CUDA device")
+    free, total = (size >> 20 for size in torch.cuda.mem_get_info())
+    if free < LEAST_GPU_MEBIBYTES:
+        raise RuntimeError(f"the checks need {LEAST_GPU_MEBIBYTES} MiB free, and it has {free}")
+    facts = [
+        f"{torch.cuda.get_device_name()}, {free} of {total} MiB free",
+        f"CUDA {torch.version.cuda}, {torch.cuda.get_allocator_backend()} allocator",
+    ]
+    remark = "This is the test double, not a GPU. It computes nothing, so no speed is claimed."
+    return {"gpu": facts + [remark] * IS_DOUBLE}
+
+
+def _gpu_check(name: str) -> dict[str, Any]:
+    from .gpu import checks
+
+    return {"gpu checks": {name: f"passed: {checks.run(name)}"}}
+
+
+def _gpu_timing() -> dict[str, Any]:
+    from .gpu import timing
+
+    return {"gpu timing": dict(timing.results())}
+
+
+def probe(on_gpu: bool, imports: list[str]) -> None:
     """Runs in a process of its own, and reports after each step, since the next may crash."""
 
     def load(name: str) -> dict[str, Any]:
@@ -102,34 +139,66 @@ def probe(imports: list[str]) -> None:
     def tell(facts: dict[str, Any]) -> None:
         print(f"\n{MARKER}{json.dumps(facts)}", flush=True)
 
-    steps: list[Any] = [(f"import {name}", load, name) for name in imports]
-    steps += [("torch", _torch), ("adapter", _adapter), ("self-test", _self_test)]
-    for title, step, *arguments in steps:
+    def take(title: str, step: Callable[..., dict[str, Any]], *arguments: object) -> bool:
         tell({"step": title})
         try:
             tell(step(*arguments))
+            return True
         except Exception as error:
             tell({"problem": f"{title} failed: {type(error).__name__}: {error}"})
-            if step is _adapter:
-                steps.pop()  # the self-test would only fail to load it again
-        tell(_libraries())
+            return False
+        finally:
+            tell(_libraries())
+
+    def try_hooks() -> bool:
+        from .._loader.extension import native
+
+        hooks = [(name, features) for name, _, _, features in native.hooks()]
+        tell({"hooks": {name: "failed" for name, _ in hooks}})
+        results = [take(f"the hook {name!r}", _hook, name, features) for name, features in hooks]
+        return all(results)
+
+    def try_gpu() -> bool:
+        from .gpu.checks import CHECKS
+
+        if not take("the GPU", _gpu):
+            return False
+        tell({"gpu checks": dict.fromkeys(CHECKS, "failed")})
+        results = [take(f"the check {name!r}", _gpu_check, name) for name in CHECKS]
+        return take("the timing", _gpu_timing) and all(results)
+
+    for name in imports:
+        take(f"import {name}", load, name)
+    take("torch", _torch)
+    if take("adapter", _adapter) and (try_gpu() if on_gpu else try_hooks()):
+        tell({"self-test": "passed"})
     tell({"step": "exit"})
 
 
-def examine(imports: list[str]) -> dict[str, Any]:
+def examine(imports: list[str], on_gpu: bool) -> dict[str, Any]:
     # Naming itself `torcharena` keeps the child from loading the extension as it starts.
     start = (
         "import sys; sys.argv[0] = 'torcharena'; "
-        "from torcharena._cli.doctor import probe; probe(sys.argv[1:])"
+        f"from torcharena._cli.doctor import probe; probe({on_gpu}, sys.argv[1:])"
     )
     command = [sys.executable, "-c", start, *imports]
     facts, problems, last_words = {**_machine(), "self-test": "failed", "step": "start"}, [], ""
+    tables: dict[str, dict[str, str]] = {} if on_gpu else {"hooks": {}}
+    # With arenas off, there would be nothing to probe.
+    environment = os.environ | ({"TORCHARENA": "on"} if checks.setting() == "off" else {})
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        env=environment,
     ) as child:
         for line in child.stdout or ():
             if line.startswith(MARKER):
                 facts.update(json.loads(line.removeprefix(MARKER)))
+                for name in [name for name, it in facts.items() if isinstance(it, dict)]:
+                    tables.setdefault(name, {}).update(facts.pop(name))
                 problems += [facts.pop("problem")] if "problem" in facts else []
             elif line.startswith("torcharena: "):  # such as that it is compiling, which takes long
                 print(line, end="", file=sys.stderr)
@@ -141,16 +210,18 @@ def examine(imports: list[str]) -> dict[str, Any]:
     for kind in RUNTIMES:
         if len(facts.get(kind, [])) > 1:
             problems.append(f"more than one {kind} is loaded: {', '.join(facts[kind])}")
-    facts["self-test"] = facts.pop("self-test")
+    facts.update({**tables, "self-test": facts.pop("self-test")})
     return {**facts, "problems": problems}
 
 
-def main(imports: list[str], as_json: bool) -> int:
-    facts = examine(imports)
+def main(imports: list[str], as_json: bool, on_gpu: bool) -> int:
+    facts = examine(imports, on_gpu)
     if as_json:
         print(json.dumps(facts, indent=2))
     else:
         for name, value in facts.items():
+            if isinstance(value, dict):
+                value = [f"{key:<18}{text}" for key, text in value.items()]
             values = (value or ["none"]) if isinstance(value, list) else [value]
             print(f"{name:<17}" + f"\n{'':<17}".join(values))
     return 1 if facts["problems"] else 0

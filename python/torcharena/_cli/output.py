@@ -1,16 +1,34 @@
-"""Where the reports of `torcharena run` go. No failure here reaches the program."""
+"""The settings of `torcharena run`, and where its reports go. No failure reaches the program."""
 
 import contextlib
 import os
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 if TYPE_CHECKING:
     from .._report.report import Report
 
+USAGE_EXIT_CODE = 2
 PYTHON_SUFFIXES = (".py", ".pyw", ".pyi", ".pyc", ".pyz", ".ipynb")
+
+
+class Settings(TypedDict):
+    """The options, checked. Paths are absolute, since the program may change folder."""
+
+    file: str
+    json: str | None
+    html: str | None
+    every: float | None
+    limit: str | dict[str, str] | None
+    fail_on_leak: bool
+    stacks: bool
+    suppress: list[str]
+    memory: int | None
+    # The address of its inbox, and the version of torcharena that reads it.
+    supervisor: str
+    version: str
 
 
 def say(text: str) -> None:
@@ -25,34 +43,32 @@ def say(text: str) -> None:
             raw.write(f"{text}\n".encode(stream.encoding, "backslashreplace"))
 
 
-class Files:
-    def __init__(self, json: str | None, html: str | None, script: str | None) -> None:
-        """Resolves and checks them now: the program may change folder, and may run for days."""
-        self._json = _checked("--json", json, script)
-        self._html = _checked("--html", html, script)
-        if self._json and self._json == self._html and not _is_stream(self._json):
-            raise ValueError(f"--json and --html both name {json}")
-
-    def __bool__(self) -> bool:
-        return bool(self._json or self._html)
-
-    def write(self, report: "Report") -> None:
-        for path, render in ((self._json, report.to_json), (self._html, report.to_html)):
-            if path is None:
-                continue
-            if report.rank is not None and not _is_stream(path):
-                path = path.with_stem(f"{path.stem}.rank{report.rank}")
-            try:
-                _replace(path, render().encode())
-            except OSError as error:
-                say(f"torcharena: cannot write {path}: {error.strerror}")
+def checked_files(json: str | None, html: str | None, script: str) -> tuple[str | None, str | None]:
+    """Resolves and checks them now: the program may change folder, and may run for days."""
+    first, second = _checked("--json", json, script), _checked("--html", html, script)
+    if first and first == second and not is_stream(first):
+        raise ValueError(f"--json and --html both name {json}")
+    return str(first) if first else None, str(second) if second else None
 
 
-def _checked(flag: str, name: str | None, script: str | None) -> Path | None:
+def write_files(report: "Report", settings: Settings) -> None:
+    for name, render in ((settings["json"], report.to_json), (settings["html"], report.to_html)):
+        if name is None:
+            continue
+        path = Path(name)
+        if report.rank is not None and not is_stream(path):
+            path = path.with_stem(f"{path.stem}.rank{report.rank}")
+        try:
+            _replace(path, render().encode())
+        except OSError as error:
+            say(f"torcharena: cannot write {path}: {error.strerror}")
+
+
+def _checked(flag: str, name: str | None, script: str) -> Path | None:
     if name is None:
         return None
     path = Path(name).absolute()
-    if _is_python(path) or (script and os.path.realpath(script) == os.path.realpath(path)):
+    if _is_python(path) or os.path.realpath(script) == os.path.realpath(path):
         raise ValueError(
             f"{flag} {name} would put the report in a Python file. "
             f"Name the report's own file first: {flag} report.{flag[2:]} {name}"
@@ -65,14 +81,14 @@ def _checked(flag: str, name: str | None, script: str | None) -> Path | None:
 def _is_python(path: Path) -> bool:
     if any(Path(it).suffix.lower() in PYTHON_SUFFIXES for it in (path, os.path.realpath(path))):
         return True
-    if _is_stream(path) or not path.is_file() or not os.access(path, os.R_OK):
+    if is_stream(path) or not path.is_file() or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
         start = file.readline(256)
     return start.startswith(b"#!") and b"python" in start
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Such as a pipe, or `/dev/stdout` even where that leads to a file."""
     is_descriptor = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
     return is_descriptor or (path.exists() and not path.is_file())
@@ -81,8 +97,8 @@ def _is_stream(path: Path) -> bool:
 def _replace(path: Path, content: bytes) -> None:
     """A reader finds the old report or the new one, and never a part, wherever that can be done."""
     target = Path(os.path.realpath(path))
-    if _is_stream(path) or os.path.ismount(target) or not os.access(target.parent, os.W_OK):
-        with path.open("ab" if _is_stream(path) else "wb") as file:
+    if is_stream(path) or os.path.ismount(target) or not os.access(target.parent, os.W_OK):
+        with path.open("ab" if is_stream(path) else "wb") as file:
             file.write(content)
         return
     draft = target.with_name(f".{target.name}.{os.getpid()}")

@@ -1,132 +1,183 @@
-"""`torcharena run`: watches an unmodified program."""
+"""`torcharena run`: checks its options, starts `python` on the program, and supervises it.
+
+So the program is run and ended by the interpreter, as it always is. All that we add to it is
+`_startup/sitecustomize.py`.
+"""
 
 import argparse
+import contextlib
+import importlib.machinery
+import importlib.util
+import marshal
+import math
 import os
+import pkgutil
+import signal
+import subprocess
 import sys
-import threading
-from types import TracebackType
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any, NoReturn
 
+from .. import _job
+from .._job import STARTUP
 from .._loader import checks
-from .output import Files, say
-from .program import NotFound, Program
-from .torch_import import after_torch_is_imported
-
-if TYPE_CHECKING:
-    from .reporter import Reporter
-
-USAGE_EXIT_CODE = 2
-LEAK_EXIT_CODE = 23
-
-Status = int | str | None
+from .output import USAGE_EXIT_CODE, Settings, checked_files, is_stream, say
 
 
-class Run:
-    def __init__(self, options: argparse.Namespace) -> None:
-        """Checks all that can be checked without torch."""
-        if not options.program:
-            raise ValueError("name a script, or a module with -m")
-        checks.check_without_torch()
-        if checks.setting() == "off":
-            raise ValueError("TORCHARENA=off is set, so nothing can be watched")
-        script = None if options.is_module else options.program[0]
-        self._files = Files(options.json, options.html, script)
-        if options.every is not None and not 0 < options.every < float("inf"):
-            raise ValueError(f"--every takes a number of seconds above zero, not {options.every:g}")
-        if options.every and not self._files:
-            raise ValueError("--every rewrites the report's files, so it needs --json or --html")
-        if not all(pattern.strip() for pattern in options.suppress):
-            raise ValueError("--suppress has an empty pattern, which would hide every leak")
-        self._options, self._limit = options, _limit(options.limit)
-        self._program = Program(options.program, options.is_module)
-        self._process = os.getpid()
-        self._reporter: Reporter | None = None
-        self._cannot_watch = False
+def main(options: argparse.Namespace) -> int:
+    try:
+        settings = _settings(options)
+        from .link import Inbox
+        from .supervisor import Supervisor, relay
 
-    def execute(self) -> Status:
-        try:
-            after_torch_is_imported(self._start_watching)
-            status = self._run_program()
-        except NotFound as error:
-            say(f"torcharena: {error}")
-            return USAGE_EXIT_CODE
-        if os.getpid() != self._process:
-            return status
-        try:
-            threading._shutdown()  # type: ignore[attr-defined]  # waits for threads, as exit does
-        except KeyboardInterrupt:
-            status = 130
-        if not self._reporter and not self._cannot_watch:
-            say("torcharena: the program did not import torch, so there was nothing to watch.")
-            if self._files:  # whatever reads them still gets a report
-                self._start_watching()
-        if not self._reporter:
-            return status or (USAGE_EXIT_CODE if self._cannot_watch else status)
-        has_leaks = bool(self._reporter.finish().leaks)
-        return status or (LEAK_EXIT_CODE if self._options.fail_on_leak and has_leaks else status)
+        folder, allowed = _memory(options.memory, options.spill_folder, settings)
+        inbox = Inbox()
+        settings["supervisor"] = inbox.address
+        pid = _start(options.program, settings, folder, relay.HELD)
+    except (ImportError, OSError, ValueError) as error:
+        say(f"torcharena: {error}")
+        return USAGE_EXIT_CODE
+    _let_go_of_descriptors(settings, inbox.listener.fileno())
+    return Supervisor(pid, options.program, inbox, settings, allowed).run()
 
-    def _run_program(self) -> Status:
-        try:
-            self._program.run()
-        except SystemExit as error:
-            self._look()
-            return error.code
-        except NotFound:
-            raise
-        except BaseException as error:
-            if self._reporter and os.getpid() == self._process:
-                self._reporter.explain(error)
-            frames = _without_launcher(error.__traceback__)
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-            self._look()
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
-        return None
 
-    def _look(self) -> None:
-        """For while a traceback still holds the variables of `main()`."""
-        if self._reporter and os.getpid() == self._process:
-            self._reporter.look()
+def _settings(options: argparse.Namespace) -> Settings:
+    """Checks all that can be checked without torch."""
+    file = _file_of(options.program)
+    checks.check_without_torch()
+    if checks.setting() == "off":
+        raise ValueError("TORCHARENA=off is set, so nothing can be watched")
+    if sys.flags.no_site or os.pathsep in STARTUP:
+        raise ValueError(f"run cannot work under python -S, nor from a folder with {os.pathsep!r}")
+    json, html = checked_files(options.json, options.html, file)
+    if options.every is not None and not 0 < options.every < float("inf"):
+        raise ValueError(f"--every takes a number of seconds above zero, not {options.every:g}")
+    if options.every and not (json or html):
+        raise ValueError("--every rewrites the report's files, so it needs --json or --html")
+    if not all(pattern.strip() for pattern in options.suppress):
+        raise ValueError("--suppress has an empty pattern, which would hide every leak")
+    return Settings(
+        file=file,
+        json=json,
+        html=html,
+        every=options.every,
+        limit=_limit(options.limit),
+        fail_on_leak=options.fail_on_leak,
+        stacks=options.stacks,
+        suppress=options.suppress,
+        memory=None,
+        supervisor="",
+        version="",
+    )
 
-    def _start_watching(self) -> None:
-        if os.getpid() != self._process or self._reporter:
-            return
-        self._cannot_watch = True
-        try:
-            checks.check()
-            from .reporter import Reporter
 
-            reporter = Reporter(self._program, self._limit, self._files, self._options)
-        except (ImportError, ValueError) as error:
-            say(f"torcharena: {error}")
-            raise SystemExit(USAGE_EXIT_CODE) from None
-        self._reporter, self._cannot_watch = reporter, False
-        reporter.start()
+def _memory(size: str | None, folder: str | None, settings: Settings) -> tuple[Path | None, float]:
+    """Sets the limit. Returns the folder, and the size at which the kernel would kill the job."""
+    from .. import _native
+
+    if size is None and folder is not None:
+        raise ValueError("--spill-folder says where --memory moves tensors, so it needs that")
+    settings["memory"], path = _native.memory_settings(size, folder)
+    settings["version"] = _native.VERSION
+    with contextlib.suppress(ValueError):  # /proc does not say
+        if size is None:
+            return path, _native.memory_settings("100%", None)[0] or math.inf
+    return path, math.inf
+
+
+def _start(
+    program: list[str], settings: Settings, folder: Path | None, held: set[signal.Signals]
+) -> int:
+    """Returns the program's pid, with the `held` signals blocked in this process."""
+    from .. import _native
+
+    mask, supervisor = signal.pthread_sigmask(signal.SIG_BLOCK, held), os.getpid()
+    # If it were ignored, the program's exit code would be lost.
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if pid := os.fork():
+        return pid
+    try:
+        _native.die_with_parent()
+        if os.getppid() == supervisor:
+            if settings["memory"]:
+                os.environ[_job.VARIABLE] = str(_native.prepare_job(settings["memory"], folder))
+            signal.signal(signal.SIGCHLD, on_child)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _become_python(program, settings)
+    except OSError as error:
+        say(f"torcharena: {error}")
+    finally:
+        os._exit(USAGE_EXIT_CODE)
+
+
+def _let_go_of_descriptors(settings: Settings, own: int) -> None:
+    """Whoever reads a pipe of the program's must see its end when the program closes it."""
+    if any(name and is_stream(Path(name)) for name in (settings["json"], settings["html"])):
+        return
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {2, own, nothing}:
+        os.dup2(nothing, descriptor)
+
+
+def _become_python(program: list[str], settings: Settings) -> NoReturn:
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if sys.flags.ignore_environment or not os.environ.get("PYTHONUNBUFFERED"):
+        flags += ["-u"] * getattr(sys.__stdout__, "write_through", False)
+    hidden, path = ["PYTHONPATH"], os.environ.get("PYTHONPATH")
+    if sys.flags.ignore_environment:
+        # These flags would have Python ignore our variable too, so it is given none of the others.
+        flags = [it for it in flags if it not in ("-E", "-I")] + ["-s", "-P"] * sys.flags.isolated
+        hidden, path = [name for name in os.environ if name.startswith("PYTHON")], None
+    restored = {name: os.environ.pop(name) for name in hidden if name in os.environ}
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, path]))
+    os.environ[_job.SUPERVISOR] = marshal.dumps(dict[str, Any](settings)).hex()
+    os.environ["TORCHARENA_RUN"] = marshal.dumps(restored).hex()
+    os.execv(sys.executable, [sys.executable, *flags, *program])
 
 
 def _limit(flags: list[str]) -> str | dict[str, str] | None:
     """What `arena` takes, from each `SIZE` or `DEVICE=SIZE`. A device's last one counts."""
-    if not flags:
-        return None
-    pairs = (flag.split("=", 1) if "=" in flag else ("cpu", flag) for flag in flags)
-    by_device = {device.strip(): size for device, size in pairs}
-    limit = by_device if any("=" in flag for flag in flags) else flags[-1]
-    checks.check_limit(limit)
-    return limit
+    sizes = [flag for flag in flags if "=" not in flag]
+    pairs = (flag.split("=", 1) for flag in flags if "=" in flag)
+    named = {device.strip(): size for device, size in pairs}
+    for limit in (*sizes, named):
+        checks.check_limit(limit)
+    if not named:
+        return sizes[-1] if sizes else None
+    return {device: size for size in sizes for device in ("cpu", "cuda")} | named
 
 
-def _without_launcher(frames: TracebackType | None) -> TracebackType | None:
-    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
-        frames = frames.tb_next
-    return frames
+def _file_of(program: list[str]) -> str:
+    """The file that Python will run, as its code objects will name it."""
+    match program:
+        case [] | ["--" | "-m" | "-c"]:
+            raise ValueError("name a script, a module with -m, or code with -c")
+        case ["-", *_] | ["--", "-", *_]:
+            return "<stdin>"
+        case [flag, *_] if flag.startswith("-c"):
+            return "<string>"
+        case [flag, *rest] if flag.startswith("-m"):
+            return _file_of_module(flag.removeprefix("-m") or rest[0])
+    script = program[program[0] == "--"]
+    path = os.path.join(os.getcwd(), script)
+    if pkgutil.get_importer(path):
+        return os.path.join(path, "__main__.py")
+    os.stat(script)
+    return path
 
 
-def main(options: argparse.Namespace) -> Status:
+def _file_of_module(module: str) -> str:
+    """It is found without importing the packages around it."""
+    sys.path[:0] = [] if sys.flags.safe_path else [os.getcwd()]
+    name, *inner = [*module.split("."), "__main__"]
     try:
-        run = Run(options)
-    except (ImportError, OSError, ValueError) as error:
-        say(f"torcharena: {error}")
-        return USAGE_EXIT_CODE
-    except SyntaxError as error:
-        sys.excepthook(SyntaxError, error.with_traceback(None), None)
-        return 1
-    return run.execute()
+        spec = importlib.util.find_spec(name) if name else None
+    except (ImportError, ValueError):
+        spec = None
+    finally:
+        del sys.path[: not sys.flags.safe_path]
+    for part in inner:
+        if spec is None or spec.submodule_search_locations is None:
+            break
+        spec = importlib.machinery.PathFinder.find_spec(part, [*spec.submodule_search_locations])
+    return spec.origin if spec and spec.origin else module

@@ -6,14 +6,17 @@ the text would change its strings: the first line becomes a string, then the syn
 """
 
 import ast
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.magic import no_var_expand, output_can_be_silenced
+from IPython.display import display
 
 from .._api import arena, keep
 from .detach import without_graphs
 
-__all__ = ["arena", "hold", "register", "shown", "take"]
+__all__ = ["hold", "prepare", "register", "shown", "take"]
 
 _MARK = "%%arena "
 _CALL = "get_ipython().run_cell_magic('arena', "
@@ -21,6 +24,20 @@ _CALL = "get_ipython().run_cell_magic('arena', "
 _HERE = f"__import__({__name__!r}, fromlist=['_'])"
 
 _held: list[object] = []
+
+
+@contextlib.contextmanager
+def prepare(*args: Any, **options: Any) -> Iterator[None]:
+    """Makes the arena, for the cell to take. It shows a profile, which the cell has no name for."""
+    block = arena(*args, **options)
+    _held[:] = [block]
+    try:
+        yield
+    finally:
+        if options.get("profile"):
+            report = block.report()
+            forms = {"text/plain": str(report), "text/html": report._repr_html_()}
+            display(forms, raw=True)  # type: ignore[no-untyped-call]
 
 
 def shown(value: object) -> object:
@@ -60,10 +77,6 @@ def _assigned_name(statement: ast.stmt) -> str | None:
     return None
 
 
-def _arguments(line: str) -> str:
-    return f"{_HERE}.arena({line}\n)"
-
-
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, shell: Any) -> None:
         self.shell = shell
@@ -87,7 +100,7 @@ class _Rewriter(ast.NodeTransformer):
         match module.body:
             case [ast.Expr(ast.Constant(str(text))) as mark, *body] if text.startswith(_MARK):
                 try:
-                    block = _expression(_arguments(text.removeprefix(_MARK)), mark)
+                    block = _expression(f"{_HERE}.prepare({text.removeprefix(_MARK)}\n)", mark)
                 except SyntaxError:  # the user's own string
                     return module
                 module.body = self._in_block(block, self.visit_Module(ast.Module(body, [])).body)
@@ -109,7 +122,8 @@ class _Rewriter(ast.NodeTransformer):
         for statement in body[:-1] if after else body:
             if mode == "all" and isinstance(statement, ast.Expr):
                 _pass_through("shown", statement)
-        statement = ast.With([ast.withitem(block)], body or [ast.Pass()])
+        managers = [block, _expression(f"{_HERE}.take()", block)]
+        statement = ast.With([ast.withitem(it) for it in managers], body or [ast.Pass()])
         return [*futures, ast.fix_missing_locations(ast.copy_location(statement, block)), *after]
 
 

@@ -95,7 +95,7 @@ def _make(adapter: Path, torch_name: str, again: bool) -> None:
     if again or not (candidate.exists() and _is_sealed(candidate.read_bytes())):
         _say(f"compiling an adapter for {torch_name} into {adapter.parent}. This happens once.")
         candidate.unlink(missing_ok=True)
-        compiler.compile_to(candidate, trial.environment(candidate))
+        compiler.compile_to(candidate)
         seal(candidate)
     trial.run(candidate)
     candidate.replace(adapter)

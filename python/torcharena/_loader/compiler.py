@@ -4,9 +4,10 @@ import hashlib
 import os
 import platform
 import shlex
-import subprocess
 import sysconfig
 from pathlib import Path
+
+from . import trial
 
 SOURCES = Path(__file__).with_name("shim")
 # The wheel's adapters are compiled with the same file.
@@ -38,7 +39,7 @@ def fingerprint() -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
-def compile_to(output: Path, environment: dict[str, str]) -> None:
+def compile_to(output: Path) -> None:
     """Raises `ImportError` with the cause and the remedy."""
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
@@ -56,14 +57,7 @@ def compile_to(output: Path, environment: dict[str, str]) -> None:
     arguments += [f"-l{name}" for name in LIBRARIES] + ["-ldl"]
     try:
         command = [*shlex.split(compiler), *arguments]
-        result = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=environment,
-        )
+        result = trial.run_child(command, output)
     except (OSError, ValueError) as error:
         raise ImportError(
             f"the C++ compiler {compiler!r} does not start ({error}). "

@@ -4,7 +4,7 @@ import sys
 
 from . import adapter, cache, checks
 
-checks.check()
+checks.check_without_torch()
 try:
     from .. import _native as native
 except ImportError as error:
@@ -13,6 +13,7 @@ except ImportError as error:
         f"For the cause, run: {sys.executable} -m torcharena doctor"
     ) from error
 
+checks.check()
 adapter_file = adapter.find()
 try:
     native.load_adapter(str(adapter_file), *checks.torch_minor())

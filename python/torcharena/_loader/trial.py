@@ -9,28 +9,30 @@ from pathlib import Path
 # torcharena, which would otherwise wait for the very build that started it.
 VARIABLE = "_TORCHARENA_ADAPTER_ON_TRIAL"
 PASSED = "torcharena: the self-test passed"
-PROGRAM = f"from torcharena._cli import self_test; self_test.run(); print({PASSED!r})"
+PROGRAM = f"from torcharena._cli import probes; probes.try_adapter(); print({PASSED!r})"
 SECONDS = 600
 
 
-def environment(adapter: Path) -> dict[str, str]:
-    """For a child that finds this process's torch and torcharena, with arenas switched on."""
+def run_child(
+    command: list[str], adapter: Path, timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    """The child finds this process's torch and torcharena, with arenas switched on."""
     path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    return {**os.environ, VARIABLE: str(adapter), "TORCHARENA": "on", "PYTHONPATH": path}
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env={**os.environ, VARIABLE: str(adapter), "TORCHARENA": "on", "PYTHONPATH": path},
+        timeout=timeout,
+    )
 
 
 def run(adapter: Path) -> None:
     """Raises `ImportError` with the cause and the remedy."""
     try:
-        child = subprocess.run(
-            [sys.executable or "", "-P", "-c", PROGRAM],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=environment(adapter),
-            timeout=SECONDS,
-        )
+        child = run_child([sys.executable or "", "-P", "-c", PROGRAM], adapter, SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ImportError(
             f"its self-test did not run ({error}). In a shell, run: torcharena build-adapter"

@@ -1,1 +1,1 @@
-"""Leak reports: their data, and their forms as text and as a page."""
+"""Facts in, verdicts and advice out. Nothing here imports torch, so a supervisor can use it."""

@@ -1,18 +1,22 @@
 """Where the memory went: the peak by line, module and role, and each line's bytes over time."""
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
+from .. import _native as native
 from .._lines import Line
-from .._loader.extension import native
+from .gpus import Gpu
+from .thresholds import MIB
 
 _Key = TypeVar("_Key", bound=Hashable)
 
 Role = Literal["parameter", "optimizer", "gradient", "activation", "other"]
 
 MOST_LINES = 8
+MOST_PROFILES = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,18 @@ class PeakRow:
     born: Line | None
     module: str | None
     role: Role
+    # The innermost line of a library other than torch, where `born` is only the user's call of it.
+    library_line: Line | None = None
+    # Under `torcharena run`: the process's name, and whether these are weights in a mapped file.
+    process: str | None = None
+    is_mapped: bool = False
+
+
+def rows_of(found: Iterable[Any]) -> tuple[PeakRow, ...]:
+    return tuple(
+        PeakRow(device, size, count, born, module, role, library_line)
+        for device, size, count, (born, library_line, module, role) in found
+    )
 
 
 @dataclass(frozen=True)
@@ -45,26 +61,28 @@ class Profile:
     timelines: tuple[Timeline, ...]
     # By device, the bytes that `spill` moved out. A tensor that moved twice counts twice.
     spilled: Mapping[str, int]
+    gpus: tuple[Gpu, ...] = ()
+    process: str | None = None
 
     @classmethod
     def of(cls, block: native.Arena) -> Self | None:
-        def line(born: tuple[str, int, str] | None) -> Line | None:
-            return born and Line(*born)
-
-        def rows(found: Iterable[Any]) -> tuple[PeakRow, ...]:
-            return tuple(PeakRow(**row | {"born": line(row["born"])}) for row in found)
-
         if (found := block._profile()) is None:
             return None
+        peak, before, series, spilled, gpus = found
         timelines = tuple(
-            Timeline(
-                it["device"],
-                tuple(it["seconds"]),
-                {line(born): tuple(sizes) for born, sizes in it["tracks"]},
-            )
-            for it in found["timelines"]
+            Timeline(device, tuple(seconds), {born: tuple(sizes) for born, sizes in tracks})
+            for device, seconds, tracks in series
         )
-        return cls(rows(found["peak"]), rows(found["before"]), timelines, found["spilled"])
+        return cls(rows_of(peak), rows_of(before), timelines, spilled, tuple(map(Gpu.of, gpus)))
+
+    def of_process(self, name: str, mapped: Iterable[PeakRow]) -> Self:
+        rows = sorted([*self.peak, *mapped], key=lambda row: -row.bytes)
+        return replace(self, peak=tuple(replace(row, process=name) for row in rows), process=name)
+
+    @property
+    def where(self) -> str:
+        """For a heading, after the device."""
+        return "" if self.process in (None, "main") else f" in {self.process}"
 
     @property
     def devices(self) -> list[str]:
@@ -83,22 +101,32 @@ class Profile:
             if number:
                 yield ""
             if peak:
-                yield f"Peak on {device}: {native.format_size(total(peak))} ({_roles(peak)})"
-                yield from _largest_lines(peak)
+                size = native.format_size(total(peak))
+                yield f"Peak on {device}{self.where}: {size} ({_roles(peak)})"
+                yield from largest_lines(peak)
             if before:
                 size = native.format_size(total(before))
                 yield f"From before the block, on {device}: {size} ({_roles(before)})"
             if moved := self.spilled.get(device):
                 size = native.format_size(moved)
-                yield f"Spilling moved {size} from {device} to {refuge(device)}"
+                remark = "" if device == "cpu" else ". Checkpointing usually costs less."
+                yield f"Spilling moved {size} from {device} to {refuge(device)}{remark}"
+            for gpu in self.gpus:
+                if gpu.device == device:
+                    yield from gpu.text_lines(self.where)
 
-    def json_fields(self) -> dict[str, Any]:
-        return {"peak": self.peak, "before": self.before, "spilled_bytes": dict(self.spilled)}
+
+def notable(profiles: Sequence[Profile]) -> list[Profile]:
+    """The largest one, and a few that are not much smaller."""
+    largest = sorted(profiles, key=lambda it: -total(it.peak))[:MOST_PROFILES]
+    return largest[:1] + [
+        it for it in largest[1:] if total(it.peak) >= max(total(largest[0].peak) // 10, MIB)
+    ]
 
 
 def refuge(device: str) -> str:
     """Where `spill` moves a device's tensors to."""
-    return "a file" if device == "cpu" else "host memory"
+    return "a file" if device == "cpu" else "the host"
 
 
 def on(device: str, rows: Iterable[PeakRow]) -> list[PeakRow]:
@@ -130,18 +158,33 @@ def _roles(rows: list[PeakRow]) -> str:
     return ", ".join(f"{native.format_size(total(part))} {role}" for role, part in roles)
 
 
-def _largest_lines(rows: list[PeakRow]) -> Iterator[str]:
-    groups = list(by(lambda row: (row.born, row.role), rows).items())
+def by_line(rows: Iterable[PeakRow]) -> list[list[PeakRow]]:
+    """Rows that differ only in their module are shown as one."""
+    return list(
+        by(lambda row: (row.born, row.library_line, row.role, row.is_mapped), rows).values()
+    )
+
+
+def largest_lines(rows: Iterable[PeakRow], has_roles: bool = True) -> Iterator[str]:
+    groups = by_line(rows)
     shown, rest = groups[:MOST_LINES], groups[MOST_LINES:]
     cells = [
-        (native.format_size(total(part)), role, str(born or "unknown"), modules(part))
-        for (born, role), part in shown
+        (
+            native.format_size(total(part)),
+            (part[0].role + " (mapped)" * part[0].is_mapped) * has_roles,
+            str(part[0].born or "unknown"),
+            modules(part),
+        )
+        for part in shown
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for (size, role, place, names), ((born, _), _) in zip(cells, shown, strict=True):
-        start = f"  {size:>{widths[0]}}  {role:<{widths[1]}}  {place:<{widths[2]}}"
-        columns = (start, names.ljust(widths[3]), born.source if born else "")
-        yield "  ".join(filter(None, columns)).rstrip()
+    for (size, *texts), (row, *_) in zip(cells, shown, strict=True):
+        columns = [text.ljust(width) for text, width in zip(texts, widths[1:], strict=True)]
+        columns.append(row.born.source if row.born else "")
+        yield "  ".join([f"  {size:>{widths[0]}}", *filter(None, columns)]).rstrip()
+        if inner := row.library_line:
+            place = f"{os.path.basename(inner.file)}:{inner.number}"
+            yield f"  {'':{widths[0]}}    in {place}  {inner.source}".rstrip()
     if rest:
-        size = native.format_size(sum(total(part) for _, part in rest))
+        size = native.format_size(sum(map(total, rest)))
         yield f"  {size:>{widths[0]}}  in {len(rest)} more"

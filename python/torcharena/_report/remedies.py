@@ -1,7 +1,11 @@
 """What to do about a leak. A remedy is given only for a cause that the census has seen."""
 
-from .._loader.extension import native
-from .growth import LEAK_STEPS, is_mostly_graph
+from collections.abc import Sequence
+from itertools import pairwise
+
+from .. import _native as native
+from .thresholds import LEAK_PASSES
+from .weights import is_mostly_graph
 
 REMEDIES = {
     "atexit": "atexit holds it until the program ends. Call atexit.unregister() when you are done.",
@@ -16,7 +20,8 @@ REMEDIES = {
     "grad": "It holds its gradient. Set .grad to None when you are done with it.",
     "grad graph": "Its .grad has a graph, as after backward(create_graph=True). "
     "Use torch.autograd.grad, or set .grad to None.",
-    "graph": "It holds an autograd graph. Store .detach() or .item().",
+    "graph": "It holds an autograd graph. Store .detach() or .item(), "
+    "or keep() it if a later backward needs that graph.",
     "graph and view": "It holds an autograd graph, and a small view pins its whole base. "
     "Store .detach().clone().",
     "graph in place": "It holds an autograd graph that each in-place change extends. "
@@ -34,15 +39,6 @@ REMEDIES = {
 }
 FREE_GRAPHS = " Or pass free_graphs=True."
 
-# What a path has in it when it runs through one of these holders.
-_HOLDERS = {
-    "<atexit callback>": "atexit",
-    "<autocast cache>": "autocast",
-    "_hooks[": "hook",
-    "<itertools.cycle": "cycle",
-    "<lru_cache>": "cache",
-    "<garbage cycle>": "garbage",
-}
 _GRAPH_PINS = (native.PinnedBy.GRAD, native.PinnedBy.GRAPH)
 _PINS = {native.PinnedBy.VIEW: "view", native.PinnedBy.NUMPY: "numpy", native.PinnedBy.GRAD: "grad"}
 
@@ -59,16 +55,19 @@ def _cause(found: native.Finding, swells: bool) -> str:
     # Such a gradient and its leaf hold each other, whoever else lets go.
     if found.has_grad_graph and (found.pinned_by in _GRAPH_PINS or is_mostly_graph(found)):
         return "grad graph"
-    if found.holder is None:
+    holder, collection = found.holder, found.collection
+    if holder is None:
         return "native"
-    if ".__traceback__" in found.holder:
+    if (native.Access.ATTRIBUTE, "__traceback__") in holder.steps:
         return "traceback"
-    if found.holder.startswith("Out["):
+    if _subscripted(holder.steps[:1], holder.name) == ["Out"]:
         return "output"
-    for marker, cause in _HOLDERS.items():
-        # Where the paths part further on, what grows is a container that this holder only leads to.
-        beyond = (found.collection or "").partition(marker)[2]
-        if marker in found.holder and not beyond.rpartition(">")[2]:
+    # Where the paths part further on, what grows is a container that those holders only lead to.
+    passed = []
+    if collection and collection.steps and collection.steps[-1][0] != native.Access.HIDDEN:
+        passed = _known_holders(collection)
+    for cause in _known_holders(holder):
+        if cause not in passed:
             return cause
     if is_mostly_graph(found):
         if not found.is_made_anew:
@@ -76,9 +75,28 @@ def _cause(found: native.Finding, swells: bool) -> str:
         return "graph and view" if found.is_small_view else "graph"
     if found.is_state:
         # What an optimizer keeps is state too, and is no parameter.
-        return "drop" if ".state[" in found.holder else "state"
+        return "drop" if "state" in _subscripted(holder.steps) else "state"
     if found.pinned_by in _PINS and found.pinned_bytes > found.direct_bytes:
         return _PINS[found.pinned_by]
-    if swells and found.count < LEAK_STEPS:
+    if swells and found.count < LEAK_PASSES:
         return "swelling"
-    return "drop or keep" if found.born else "drop"
+    return "drop or keep" if found.born and found.members == native.Members.TENSORS else "drop"
+
+
+def _known_holders(path: native.Holder) -> list[str]:
+    """The holders on a path that have remedies of their own."""
+    is_on_path = {
+        "atexit": path.root == native.Root.EXIT_CALLBACK,
+        "autocast": path.root == native.Root.AUTOCAST_CACHE,
+        "hook": any(name.endswith("_hooks") for name in _subscripted(path.steps, path.name)),
+        "cycle": (native.Access.HIDDEN, "itertools.cycle") in path.steps,
+        "cache": (native.Access.HIDDEN, "lru_cache") in path.steps,
+        "garbage": path.root == native.Root.GARBAGE,
+    }
+    return [cause for cause in is_on_path if is_on_path[cause]]
+
+
+def _subscripted(steps: Sequence[tuple[native.Access, str]], root: str = "") -> list[str]:
+    """The names that an index or a key follows."""
+    pairs = pairwise([(native.Access.ATTRIBUTE, root), *steps])
+    return [name for (_, name), (access, _) in pairs if access == native.Access.ITEM]

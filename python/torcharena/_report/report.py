@@ -2,21 +2,30 @@
 
 import html
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, Self
 
+from .. import _native as native
 from .._lines import Line, rank
-from .._loader.extension import native
 from . import page, text
-from .model import ArenaRow, Contents, Group, Profile, by_device
+from .model import ArenaRow, Contents, Group, by_device
+from .peak import Profile
 from .suppressions import Suppressions
 
 JSON_VERSION = 1
 
 
 class Report(Contents):
-    """Groups of live tensors, largest first. `str()` gives it as text."""
+    """A profile, a leak report or a snapshot. `str()` gives its text; a notebook shows a page.
+
+    Attributes:
+        groups: Groups of live tensors, largest first.
+        leaks: The groups that are leaks.
+        peak: What was alive at each device's peak, largest first. Empty without a profile.
+        advice: What would lower that peak, each with `text`, `line` and `saves_bytes`.
+    """
 
     __module__ = "torcharena"
 
@@ -48,7 +57,7 @@ class Report(Contents):
             timeline,
             arenas,
             rank(),
-            profile,
+            _profiles=(profile,) if profile else (),
             _hidden=tuple(hidden),
             _unseen=tuple(sorted((unseen or {}).items())),
         )
@@ -69,11 +78,11 @@ class Report(Contents):
         return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
+        """Returns the report as one HTML page, which needs no other file."""
         return page.render(self)
 
     def to_json(self) -> str:
-        """Later releases may add fields. Any other change raises `version`."""
+        """Returns JSON text. Later releases may add fields; other changes increase `version`."""
         leaks, hidden, unseen = by_device(self.leaks), by_device(self._hidden), dict(self._unseen)
         summary = {
             **_totals(self.leaks, self._hidden),
@@ -89,12 +98,24 @@ class Report(Contents):
             "title": self.title,
             "rank": self.rank,
             "summary": summary,
+            **({"job": _plain(self._job.json_fields())} if self._job else {}),
+            "advice": _plain(self.advice),
             "groups": _plain(self.groups),
             "arenas": [_plain(vars(row)) for row in self.arenas],
             "timeline": [{"seconds": time, "bytes": size} for time, size in self.timeline],
-            "peak": [],
-            **(_plain(self._profile.json_fields()) if self._profile else {}),
+            "peak": _plain(self.peak),
         }
+        if self._profiles or self._job:
+            spilled = sum((Counter(it.spilled) for it in self._profiles), Counter[str]())
+            before = [row for profile in self._profiles for row in profile.before]
+            document |= {"before": _plain(before), "spilled_bytes": spilled}
+            document["gpus"] = [
+                {"process": profile.process, "peak_bytes": gpu.peak_bytes, **_plain(gpu)}
+                for profile in self._profiles
+                for gpu in profile.gpus
+            ]
+        if self._job:
+            document["arrays"] = _plain(self._arrays)
         return json.dumps(document, indent=2)
 
 

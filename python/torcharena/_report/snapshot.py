@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from .._loader.extension import native
+from .. import _native as native
 from .model import Group
 from .report import Report
 

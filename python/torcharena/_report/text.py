@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from .. import _native as native
 from .._lines import line_table, rank_prefix
-from .._loader.extension import native
-from .growth import LEAK_BYTES, MIB, NODE_BYTES
+from . import advice
 from .model import Contents, Group, by_device
+from .peak import largest_lines, notable
+from .thresholds import LEAK_BYTES, MIB, NODE_BYTES, WATCHED_TENSOR_BYTES
 
 MOST_GROUPS = 20
 # Beside a verdict, this many of the groups that are not leaks are listed.
@@ -16,6 +18,17 @@ WAYS = {
     "numpy": "NumPy arrays",
     "grad": "gradients",
 }
+LIVE = {True: "still growing, towards a bound", False: "alive but not growing"}
+
+
+def printable(line: str) -> str:
+    """A name or a source line must not be able to drive the terminal."""
+    return "".join(it if it.isprintable() else repr(it)[1:-1] for it in line)
+
+
+def elsewhere(group: Group) -> str | None:
+    """Its process, unless that goes without saying."""
+    return None if group.process == "main" else group.process
 
 
 def counted(count: int, noun: str) -> str:
@@ -44,12 +57,8 @@ def _sizes(sizes: Iterable[tuple[str, int]]) -> str:
     return _each_device((device, native.format_size(size)) for device, size in sizes if size)
 
 
-def graph_nodes(group: Group) -> str | None:
+def graph_nodes(count: int) -> str | None:
     """For a graph whose nodes are worth a mention."""
-    return _nodes(group.graph_nodes)
-
-
-def _nodes(count: int) -> str | None:
     if (size := count * NODE_BYTES) < MIB:
         return None
     return f"{counted(count, 'autograd node')} (at least {native.format_size(size)} of host memory)"
@@ -57,16 +66,17 @@ def _nodes(count: int) -> str | None:
 
 def summary(report: Contents) -> str:
     leaks, outcome, parts = report.leaks, report._outcome, []
-    if outcome == "measured" and report._profile:
-        return report._profile.summary()
+    if outcome == "measured" and report._profiles:
+        return report._profiles[0].summary()
     if leaks:
+        kinds = " and ".join(dict.fromkeys(group.members for group in leaks))
         parts.append(
-            f"tensors grew to {total(leaks)}" if outcome == "grew" else f"{total(leaks)} leaked"
+            f"{kinds} grew to {total(leaks)}" if outcome == "grew" else f"{total(leaks)} leaked"
         )
         pinned = [(it, sum(g.pinned_bytes for g in part)) for it, part in by_device(leaks).items()]
         if _sizes(pinned):
             parts[0] += f", of which {_sizes(pinned)} is pinned"
-        if nodes := _nodes(sum(group.graph_nodes for group in leaks)):
+        if nodes := graph_nodes(sum(group.graph_nodes for group in leaks)):
             parts.append(f"they hold {nodes}")
     elif outcome in ("alive", "added"):
         parts.append(f"{total(report.groups) or 'no tensors'} {outcome}")
@@ -78,8 +88,9 @@ def summary(report: Contents) -> str:
         parts.append(f"resident memory grew by about {size} outside tensors")
     if state := report._of_kind("state"):
         parts.append(f"{total(state)} of training state")
-    if (live := report._of_kind("live")) and outcome not in ("alive", "added"):
-        parts.append(f"{total(live)} alive but not growing")
+    for is_filling, words in LIVE.items() if outcome not in ("alive", "added") else ():
+        if live := [it for it in report._of_kind("live") if it.is_filling == is_filling]:
+            parts.append(f"{total(live)} {words}")
     if outcome in ("alive", "added") and any(it.is_lower_bound for it in report.groups):
         parts.append("the bytes of sparse and oneDNN tensors cannot be told")
     if report._unseen:
@@ -92,15 +103,17 @@ def summary(report: Contents) -> str:
 def _group(group: Group) -> Iterator[str]:
     size, rate = native.format_size, group.bytes_per_pass
     yield total([group]) + (f", growing by {size(rate)} a pass" if rate else "")
-    elsewhere = group.pinned_born if group.pinned_born != group.born else None
-    yield from line_table(("born", group.born), ("pins from", elsewhere))
+    if process := elsewhere(group):
+        yield f"  process   {process}"
+    pins_from = group.pinned_born if group.pinned_born != group.born else None
+    yield from line_table(("born", group.born), ("pins from", pins_from))
     yield f"  held by   {group.holder or 'native code'}"
     if group.pinned_by:
         yield (
             f"  bytes     {size(group.direct_bytes)} direct, {size(group.pinned_bytes)} pinned "
             f"in {counted(group.pinned_count, 'storage')} through {WAYS[group.pinned_by]}"
         )
-    if nodes := graph_nodes(group):
+    if nodes := graph_nodes(group.graph_nodes):
         yield f"  graph     {nodes}"
     yield from line_table(*(("stack" if n == 0 else "", it) for n, it in enumerate(group.stack)))
     yield f"  remedy    {group.remedy}"
@@ -111,11 +124,14 @@ def _rows(groups: Sequence[Group]) -> Iterator[str]:
     totals = [total([group]) for group in groups]
     for group, amount in zip(groups, totals, strict=True):
         notes = [
+            elsewhere(group),
             group.kind == "state" and "training state",
+            group.members != "tensors" and group.members,
+            group.is_filling and LIVE[True],
             group.born and f"born {group.born}",
             group.pinned_by
             and f"pins {native.format_size(group.pinned_bytes)} through {WAYS[group.pinned_by]}",
-            graph_nodes(group),
+            graph_nodes(group.graph_nodes),
         ]
         detail = "; ".join(note for note in notes if note)
         row = f"  {amount:<{max(map(len, totals))}}  {group.holder or 'native code'}"
@@ -126,19 +142,34 @@ def _rest(groups: Sequence[Group]) -> list[str]:
     return [f"... and {total(groups)} in {counted(len(groups), 'smaller group')}"] if groups else []
 
 
+def _cost_of_watching(report: Contents) -> Iterator[str]:
+    count = sum(group.count for group in report.groups if group.members == "tensors")
+    if (cost := count * WATCHED_TENSOR_BYTES) >= LEAK_BYTES:
+        size = native.format_size(cost)
+        yield f"Watching {count:,} live tensors takes up to {size} of the part called other."
+
+
 def render(report: Contents) -> str:
     lines, leaks = [rank_prefix(report.rank) + report.title], report.leaks
-    if report._profile:
-        lines += ["", *report._profile.text_lines()]
+    if report._job:
+        lines += ["", *report._job.text_lines(), *_cost_of_watching(report)]
+    if report.advice:
+        lines += ["", "What to change, each by itself:", *advice.text_lines(report.advice)]
+    for profile in notable(report._profiles):
+        lines += ["", *details] if (details := list(profile.text_lines())) else []
+    if arrays := report._large_arrays:
+        lines += ["", "NumPy's arrays at their peak:", *largest_lines(arrays, has_roles=False)]
+    if leaks and report._job:
+        lines += ["", "Leaks, or what kept growing to the end:"]
     for group in leaks[:MOST_GROUPS]:
         lines += ["", *_group(group)]
     if leaks[MOST_GROUPS:]:
         lines += ["", *_rest(leaks[MOST_GROUPS:])]
     is_listing = report._outcome in ("alive", "added")
     most = MOST_GROUPS if is_listing else MOST_OTHERS
-    for others in by_device(group for group in report.groups if group.kind != "leak").values():
-        lines += [""] if is_listing else ["", "The largest groups that are not leaks:"]
+    devices = by_device(group for group in report.groups if group.kind != "leak").values()
+    for number, others in enumerate(devices):
+        lines += [""] if is_listing or number else ["", "The largest groups that are not leaks:"]
         lines += [*_rows(others[:most]), *(f"  {it}" for it in _rest(others[most:]))]
     lines += ["", f"Summary: {summary(report)}"]
-    # A name or a source line must not be able to drive the terminal.
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in it) for it in lines)
+    return "\n".join(map(printable, lines))

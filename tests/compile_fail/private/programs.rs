@@ -6,9 +6,9 @@
 use std::thread;
 
 use pyo3::prelude::*;
+use torcharena_core::scope::{Lender, Loan, Owner, Release, ReleaseQueue, ThreadBound};
 
-use crate::python::cpython::{AnyThreadWithGil, CallId, Frame, Gil, ThisThread};
-use crate::scope::{Lender, Loan, Owner, Release, ReleaseQueue, ThreadBound};
+use crate::cpython::{CallId, Frame, Gil, ThisThread};
 
 /// It is `Send` and `Sync`, as the real payload is, so only its wrappers can bind it to a thread.
 struct Payload;
@@ -70,11 +70,11 @@ fn abandoned_payload_released(bound: ThreadBound<Payload>) {
     bound.abandon().map(|abandoned| drop(abandoned));
 }
 
-fn orphaned_payload_unwrapped(bound: ThreadBound<Payload>) {
+fn abandoned_payload_unwrapped(bound: ThreadBound<Payload>) {
     #[cfg(misuse = "rejected")]
-    bound.send_to_its_thread().map_err(|abandoned| abandoned.0); // error[E0616]
+    bound.abandon().map(|abandoned| abandoned.0); // error[E0616]
     #[cfg(misuse = "accepted")]
-    bound.send_to_its_thread().map_err(|abandoned| abandoned);
+    bound.abandon().map(|abandoned| abandoned);
 }
 
 fn payload_taken_without_the_thread_check(bound: ThreadBound<Payload>) {
@@ -84,29 +84,21 @@ fn payload_taken_without_the_thread_check(bound: ThreadBound<Payload>) {
     bound.take();
 }
 
-struct Unbound(Payload);
+fn token_stored_for_any_thread(token: Owner<Payload>) {
+    #[cfg(misuse = "rejected")]
+    Gil::new(token); // error[E0277]
+    #[cfg(misuse = "accepted")]
+    Gil::new(Payload);
+}
 
-// SAFETY: it holds nothing.
-unsafe impl AnyThreadWithGil for Unbound {}
-
-#[cfg(misuse = "rejected")]
-static TOKEN: Option<Gil<Owner<Payload>>> = None; // error[E0277]
-#[cfg(misuse = "rejected")]
-static FRAME: Option<Gil<Frame<'static>>> = None; // error[E0277]
-#[cfg(misuse = "rejected")]
-static THREAD: Option<Gil<ThisThread<'static>>> = None; // error[E0277]
-#[cfg(misuse = "accepted")]
-static UNBOUND: Option<Gil<Unbound>> = None;
-
-#[cfg(misuse = "rejected")]
-#[pyclass]
-struct HoldsToken(Gil<Owner<Payload>>); // error[E0277]
-#[cfg(misuse = "rejected")]
-#[pyclass]
-struct HoldsFrame(Gil<Frame<'static>>); // error[E0277]
-#[cfg(misuse = "accepted")]
-#[pyclass]
-struct HoldsUnbound(Gil<Unbound>);
+fn frame_stored_for_any_thread(frame: Frame<'static>, thread: ThisThread<'static>) {
+    #[cfg(misuse = "rejected")]
+    Gil::new(frame); // error[E0277]
+    #[cfg(misuse = "rejected")]
+    Gil::new(thread); // error[E0277]
+    #[cfg(misuse = "accepted")]
+    Gil::new(frame.call());
+}
 
 fn frame_outlives_its_call() {
     #[cfg(misuse = "rejected")]

@@ -24,3 +24,18 @@ DOES(CUresult cuModuleLoadData(CUmodule *m, const void *image), *m = token())
 DOES(CUresult cuModuleGetFunction(CUfunction *f, CUmodule m, const char *name), *f = token())
 DOES(CUresult cuLaunchKernel(CUfunction f, unsigned a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned g,
                              unsigned m, CUstream s, void **p, void **x), launches++)
+
+/* Triton compiles with the real ptxas. Its launcher, and Inductor's, ask the driver for these. */
+DOES(CUresult cuModuleLoad(CUmodule *m, const char *file), *m = token())
+DOES(CUresult cuModuleUnload(CUmodule m), )
+DOES(CUresult cuFuncGetAttribute(int *v, CUfunction_attribute a, CUfunction f),
+     *v = a == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : a == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0)
+DOES(CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute a, int v), )
+DOES(CUresult cuFuncSetCacheConfig(CUfunction f, CUfunc_cache c), )
+DOES(CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **p, void **x), launches++)
+DOES(CUresult cuCtxGetDevice(CUdevice *d), *d = current)
+DOES(CUresult cuCtxGetLimit(size_t *v, CUlimit l), *v = 0)
+DOES(CUresult cuCtxSetLimit(CUlimit l, size_t v), )
+DOES(CUresult cuDriverGetVersion(int *v), *v = CUDA_VERSION)
+DOES(CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *status), *status = capture_of(s) != NULL)
+DOES(CUresult cuPointerGetAttribute(void *v, CUpointer_attribute a, CUdeviceptr p), *(CUdeviceptr *)v = p)

@@ -21,8 +21,18 @@ IGNORED(nvmlInit) IGNORED(nvmlInit_v2) IGNORED(nvmlSystemGetCudaDriverVersion_v2
 IGNORED(nvmlDeviceGetNvLinkRemoteDeviceType) IGNORED(nvmlDeviceGetNvLinkRemotePciInfo_v2)
 IGNORED(nvmlDeviceGetGpuFabricInfoV) /* leaves the caller's "not supported" */
 DOES(int nvmlDeviceGetCount_v2(unsigned *n), *n = device_count())
-DOES(int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **device), *device = token())
-DOES(int nvmlDeviceGetComputeRunningProcesses(void *device, unsigned *n, void *list), *n = 0)
+DOES(int nvmlDeviceGetHandleByPciBusId_v2(const char *id, long *device),
+     *device = strtol(strchr(id, ':') + 1, NULL, 16) + 1)
+
+struct process { unsigned pid; unsigned long long bytes; };
+int nvmlDeviceGetComputeRunningProcesses(long device, unsigned *n, struct process *list) {
+  CALLED;
+  struct process all[] = {{setting("CUDA_DOUBLE_PID", getpid()), used[device - 1]}, {1, of_others()}};
+  unsigned room = *n;
+  if (room < (*n = of_others() ? 2 : 1)) return 7; /* NVML_ERROR_INSUFFICIENT_SIZE */
+  memcpy(list, all, *n * sizeof *all);
+  return 0;
+}
 
 /* CUPTI. The real one overflows the stack when libcuda.so.1 is not NVIDIA's. */
 

@@ -12,7 +12,7 @@ static int is_device(const void *p) { return space && (size_t)((char *)p - space
 static void *bytes_of(const void *p) { return (char *)p + (is_device(p) ? SPACE : 0); }
 
 static int charge(int device, size_t bytes) {
-  if (bytes > capacity() - used[device]) return 0;
+  if (bytes > capacity() - of_others() - used[device]) return 0;
   used[device] += bytes;
   return 1;
 }
@@ -81,7 +81,7 @@ cudaError_t cudaMalloc(void **p, size_t n) { CALLED; return allocate(p, n, 0); }
 cudaError_t cudaMallocAsync(void **p, size_t n, cudaStream_t s) { CALLED; return allocate(p, n, 1); }
 cudaError_t cudaFree(void *p) { CALLED; has_context[current] = 1; finish_all(); return release(p); }
 cudaError_t cudaFreeAsync(void *p, cudaStream_t s) { CALLED; reach(end_of(queue_of(s))); return release(p); }
-DOES(cudaError_t cudaMemGetInfo(size_t *left, size_t *all), *left = (*all = capacity()) - used[current])
+DOES(cudaError_t cudaMemGetInfo(size_t *left, size_t *all), *left = (*all = capacity()) - of_others() - used[current])
 DOES(cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind k), finish_all(); copy(to, from, n))
 DOES(cudaError_t cudaMemset(void *p, int value, size_t n), finish_all(); fill(p, value, n))
 DOES(cudaError_t cudaMemsetAsync(void *p, int value, size_t n, cudaStream_t s),
@@ -118,7 +118,12 @@ static void copy_on(cudaStream_t s, void *to, const void *from, size_t n) {
   if (is_lazy && !((is_device(to) || is_pinned(to, 0)) && (is_device(from) || is_pinned(from, 0))))
     reach(end_of(queue_of(s)));
 }
-DOES(cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind k, cudaStream_t s), copy_on(s, to, from, n))
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind k, cudaStream_t s) {
+  CALLED;
+  if (copies_fail && is_device(to) != is_device(from)) return fail(cudaErrorInvalidValue);
+  copy_on(s, to, from, n);
+  return 0;
+}
 DOES(cudaError_t cudaMemcpyPeerAsync(void *to, int a, const void *from, int b, size_t n, cudaStream_t s), copy_on(s, to, from, n))
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *p) {

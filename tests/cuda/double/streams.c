@@ -7,7 +7,6 @@ struct CUevent_st { struct capture *capture; struct mark mark; };
 static int is_made(cudaStream_t s) { return (size_t)s > 2; }
 static struct capture *open_or_null(struct capture *c) { return c && c->is_open ? c : NULL; }
 static struct capture *capture_of(cudaStream_t s) { return is_made(s) ? open_or_null(s->capture) : NULL; }
-static atomic_int open_captures;
 
 static struct queue *queue_of(cudaStream_t s) {
   static struct queue *defaults[MAX_DEVICES];
@@ -31,7 +30,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t s) {
   reach(end_of(queue_of(s)));
   return capture_of(s) ? fail(cudaErrorStreamCaptureUnsupported) : 0;
 }
-cudaError_t cudaDeviceSynchronize(void) { CALLED; finish_all(); return open_captures ? fail(cudaErrorStreamCaptureUnsupported) : 0; }
+cudaError_t cudaDeviceSynchronize(void) { CALLED; device_waits++; if (!waits_are_skipped) finish_all(); return refuse_in_capture(); }
 
 DOES(cudaError_t cudaEventCreateWithFlags(cudaEvent_t *e, unsigned f), *e = calloc(1, sizeof **e))
 DOES(cudaError_t cudaEventCreate(cudaEvent_t *e), *e = calloc(1, sizeof **e))
@@ -40,15 +39,20 @@ DOES(cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t *h, cudaEvent_t e), 
 DOES(cudaError_t cudaEventDestroy(cudaEvent_t e), free(e))
 DOES(cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s), record(e, s))
 DOES(cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned f), record(e, s))
-DOES(cudaError_t cudaEventSynchronize(cudaEvent_t e), reach(e->mark))
+cudaError_t cudaEventSynchronize(cudaEvent_t e) { CALLED; reach(e->mark); return refuse_in_capture(); }
 DOES(cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t a, cudaEvent_t b), *ms = 0.001f)
 cudaError_t cudaEventQuery(cudaEvent_t e) { CALLED; return busy || !has_passed(e->mark) ? cudaErrorNotReady : 0; }
 
 DOES(cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *m), )
 DOES(cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m),
      *(s->capture = malloc(sizeof *s->capture)) = ((struct capture){(size_t)token(), 1}); open_captures++)
-DOES(cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *g),
-     *g = (void *)s->capture; s->capture->is_open = 0; open_captures--)
+cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *g) {
+  CALLED;
+  *g = (void *)s->capture;
+  s->capture->is_open = 0;
+  open_captures--;
+  return atomic_exchange(&is_capture_spoilt, 0) ? fail(cudaErrorStreamCaptureInvalidated) : 0;
+}
 DOES(cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *status), *status = capture_of(s) != NULL)
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatus *status, unsigned long long *id,

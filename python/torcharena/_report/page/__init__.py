@@ -1,13 +1,12 @@
 """A report as one HTML page, with no script and no other file."""
 
-from functools import cache
 from importlib.resources import files
 
 from ..._lines import rank_prefix
 from ..model import Contents
-from ..peak import Profile
+from ..peak import notable
 from ..text import summary
-from . import chart, memory, survivors
+from . import chart, job, memory, survivors
 from .markup import section, text
 
 # Even if a user's text did become markup, it could neither run nor fetch anything.
@@ -22,23 +21,23 @@ def render(report: Contents) -> str:
         f"<p class=brand>torcharena</p><h1>{title}</h1>",
         f"<p class='{style}'><b>{text(verdict)}</b>{text(separator + details)}</p>",
     ]
-    if isinstance(profile := report._profile, Profile):
+    body += job.sections(report._job) if report._job else ()
+    body += job.advice(report.advice)
+    body += job.processes(report._job) if report._job else ()
+    for profile in notable(report._profiles):
         body += (part for device in profile.devices for part in memory.sections(profile, device))
-    elif any(size for _, size in report.timeline):
+    body += memory.arrays(report._large_arrays)
+    if not report._profiles and any(size for _, size in report.timeline):
         body.append(section("Memory over time on cpu", "", chart.in_total(report.timeline)))
     body += survivors.sections(report)
+    sheet = files(__name__).joinpath("style.css").read_text(encoding="utf-8")
     return (
         "<!doctype html><html lang=en><meta charset=utf-8>"
         '<meta name=viewport content="width=device-width, initial-scale=1">'
         f'<meta http-equiv=Content-Security-Policy content="{POLICY}">'
-        f"<title>{title}</title><style>{_style()}</style>\n" + "\n".join(body) + "\n</html>\n"
+        f"<title>{title}</title><style>{sheet}</style>\n" + "\n".join(body) + "\n</html>\n"
     )
 
 
 def _sentence(words: str) -> str:
     return words[:1].upper() + words[1:]
-
-
-@cache
-def _style() -> str:
-    return files(__name__).joinpath("style.css").read_text(encoding="utf-8")

@@ -22,14 +22,24 @@ class Band(NamedTuple):
 
 def by_line(timeline: Timeline) -> str:
     bands = _bands(timeline)
+    legend = _legend(bands)
+    # What is steady goes to the bottom, so that what comes and goes does not shake it.
+    bands.sort(key=lambda band: sum(abs(a - b) for a, b in pairwise(band.sizes)) / max(band.sizes))
+    return f"<div class=chart>{_plot(timeline.seconds, bands)}{legend}</div>"
+
+
+def stacked(seconds: Sequence[float], bands: Sequence[Band], limit: int | None) -> str:
+    """From the bottom up, with the limit as a line."""
+    return f"<div class=chart>{_plot(seconds, bands, limit)}{_legend(bands[::-1])}</div>"
+
+
+def _legend(bands: Sequence[Band]) -> str:
     items = "".join(
         f"<li class={band.style}><i></i><span>{band.legend}</span>"
         f"<em>{size(max(band.sizes))}</em></li>"
         for band in bands
     )
-    # What is steady goes to the bottom, so that what comes and goes does not shake it.
-    bands.sort(key=lambda band: sum(abs(a - b) for a, b in pairwise(band.sizes)) / max(band.sizes))
-    return f"<div class=chart>{_plot(timeline.seconds, bands)}<ul>{items}</ul></div>"
+    return f"<ul>{items}</ul>"
 
 
 def in_total(points: Sequence[tuple[float, int]]) -> str:
@@ -50,18 +60,21 @@ def _bands(timeline: Timeline) -> list[Band]:
     return bands
 
 
-def _plot(seconds: Sequence[float], bands: Sequence[Band]) -> str:
-    totals, stacked = [0] * len(seconds), []
+def _plot(seconds: Sequence[float], bands: Sequence[Band], limit: int | None = None) -> str:
+    totals, layers = [0] * len(seconds), []
     for band in bands:
         totals = [below + own for below, own in zip(totals, band.sizes, strict=True)]
-        stacked.append((band, totals))
+        layers.append((band, totals))
     end, peak = seconds[-1] or 1e-6, max(totals)
+    # A limit that is far above would flatten the rest.
+    limit = limit if limit and limit <= 3 * peak else None
+    top = max(peak, limit or 0)
 
     def x(time: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * time / end, 1)
 
     def y(height: int) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * height / (peak or 1), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * height / (top or 1), 1)
 
     def outline(heights: list[int]) -> str:
         levels = [y(height) for height in heights]
@@ -71,7 +84,7 @@ def _plot(seconds: Sequence[float], bands: Sequence[Band]) -> str:
     parts = [
         f"<path class=rule d='M{LEFT} {y(height)}H{RIGHT}'/>"
         f"<text x={LEFT - 8} y={y(height) + 4} text-anchor=end>{label}</text>"
-        for height, label in _size_ticks(peak)
+        for height, label in _size_ticks(top)
     ]
     parts += (
         f"<text x={x(time)} y={BOTTOM + 18} text-anchor=middle>{label}</text>"
@@ -81,8 +94,13 @@ def _plot(seconds: Sequence[float], bands: Sequence[Band]) -> str:
     parts += (
         f"<path class={band.style} d='M{LEFT} {BOTTOM}{outline(heights)}V{BOTTOM}Z'>"
         f"<title>{text(band.name)}: up to {size(max(band.sizes))}</title></path>"
-        for band, heights in reversed(stacked)
+        for band, heights in reversed(layers)
     )
+    if limit:
+        parts.append(
+            f"<path class=limit d='M{LEFT} {y(limit)}H{RIGHT}'/>"
+            f"<text class=limit x={LEFT + 6} y={y(limit) + 14}>limit {size(limit)}</text>"
+        )
     if peak:
         index = totals.index(peak)
         at = x((seconds[index] + (seconds[index - 1] if index else 0)) / 2)
@@ -93,8 +111,8 @@ def _plot(seconds: Sequence[float], bands: Sequence[Band]) -> str:
             f"peak {size(peak)}</text>"
         )
     return (
-        f"<svg viewBox='0 0 {RIGHT + 24} {BOTTOM + 26}' role=img aria-label='Memory over time'>"
-        f"{''.join(parts)}</svg>"
+        f"<svg viewBox='0 0 {RIGHT + 24} {BOTTOM + 26}' role=img "
+        f"aria-label='Memory over time'>{''.join(parts)}</svg>"
     )
 
 

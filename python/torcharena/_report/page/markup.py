@@ -3,16 +3,16 @@
 import html
 from collections.abc import Iterable, Sequence
 
+from ... import _native as native
 from ..._lines import Line
-from ..._loader.extension import native
+from ..text import printable
 
 size = native.format_size
 
 
 def text(value: object) -> str:
     """Safe between tags, and in a quoted attribute."""
-    shown = "".join(it if it.isprintable() else repr(it)[1:-1] for it in str(value))
-    return html.escape(shown)
+    return html.escape(printable(str(value)))
 
 
 def share(part: int, whole: int) -> str:

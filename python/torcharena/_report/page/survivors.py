@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..model import ArenaRow, Contents, Group, by_device
-from ..text import WAYS, counted, graph_nodes, total
+from ..text import LIVE, WAYS, counted, elsewhere, graph_nodes, total
 from .markup import place, section, size, table, text
 
 MOST_LEAKS = 50
@@ -18,7 +18,8 @@ def sections(report: Contents) -> Iterator[str]:
         yield section(heading, text(total(leaks)), cards)
     others = report._outcome.capitalize() if is_listing else "Alive but not growing"
     for heading, groups in (
-        (others, report._of_kind("live")),
+        (LIVE[True].capitalize(), [it for it in report._of_kind("live") if it.is_filling]),
+        (others, [it for it in report._of_kind("live") if not it.is_filling]),
         ("Training state", report._of_kind("state")),
     ):
         for part in by_device(groups).values():
@@ -40,13 +41,14 @@ def _holder(group: Group) -> str:
 def _leak(group: Group) -> str:
     rate, pinned = group.bytes_per_pass, group.pinned_by
     facts = {
+        "Process": elsewhere(group) and text(group.process),
         "Born": group.born and place(group.born),
         "Pins from": group.pinned_born not in (None, group.born) and place(group.pinned_born),
         "Held by": _holder(group),
         "Bytes": pinned
         and f"{size(group.direct_bytes)} direct, {size(group.pinned_bytes)} pinned in "
         f"{counted(group.pinned_count, 'storage')} through {WAYS[pinned]}",
-        "Graph": graph_nodes(group),
+        "Graph": graph_nodes(group.graph_nodes),
         "Remedy": group.remedy and text(group.remedy),
         "Stack": group.stack
         and f"<details><summary>{counted(len(group.stack), 'frame')}</summary>"
@@ -59,10 +61,9 @@ def _leak(group: Group) -> str:
 
 def _rows(groups: Sequence[Group]) -> Iterator[list[str]]:
     for group in groups[:MOST_ROWS]:
-        notes = (group.pinned_by and f"pins through {WAYS[group.pinned_by]}", graph_nodes(group))
-        holder = _holder(group) + "".join(
-            f"<br><span class=quiet>{it}</span>" for it in notes if it
-        )
+        pins = group.pinned_by and f"pins through {WAYS[group.pinned_by]}"
+        notes = map(text, filter(None, (elsewhere(group), pins, graph_nodes(group.graph_nodes))))
+        holder = _holder(group) + "".join(f"<br><span class=quiet>{note}</span>" for note in notes)
         count = "at least " * group.is_lower_bound + f"{group.count:,}"
         yield [holder, place(group.born), count, size(group.direct_bytes), size(group.pinned_bytes)]
 

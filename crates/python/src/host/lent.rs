@@ -1,0 +1,61 @@
+//! The one `Host` of the process.
+
+use pyo3::exceptions::PyImportError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+
+use super::callbacks::Callbacks;
+use crate::cpython::{self, CodeFolders, is_a};
+
+/// What `_api/host.py` lends. An attribute that is missing fails the import.
+#[derive(FromPyObject)]
+pub struct Host {
+    pub enabled: bool,
+    pub tensor: Py<PyType>,
+    /// The native base class of `tensor`.
+    pub tensor_base: Py<PyType>,
+    /// The native base class of storages.
+    pub storage: Py<PyType>,
+    /// The code of the one function through which torch's Python side calls autograd's engine.
+    pub engine_caller: Py<PyAny>,
+    pub released_tensor: Py<PyType>,
+    pub module: Py<PyType>,
+    pub optimizer: Py<PyType>,
+    /// Every class whose instances hold training state.
+    pub stateful: Vec<Py<PyType>>,
+    /// A TorchScript module, or the packed weights of a quantized one.
+    pub script_object: Py<PyType>,
+    pub handle: Py<PyType>,
+    pub deque: Py<PyType>,
+    /// Searched like containers, though they are neither sequences nor mappings.
+    pub other_containers: Vec<Py<PyType>>,
+    /// What makes a context manager that swallows no exception.
+    never_suppressing: Vec<Py<PyAny>>,
+    internal_paths: Vec<String>,
+    library_paths: Vec<String>,
+    callbacks: Callbacks,
+}
+
+static HOST: PyOnceLock<Host> = PyOnceLock::new();
+
+pub fn connect(py: Python<'_>, host: Host) -> PyResult<()> {
+    let (internal, library) = (host.internal_paths.clone(), host.library_paths.clone());
+    cpython::know_callees(py, &host.never_suppressing)?;
+    HOST.set(py, host).map_err(|_| PyImportError::new_err("torcharena can be loaded only once"))?;
+    cpython::prepare(py, CodeFolders { internal, library })
+}
+
+#[inline]
+pub fn host(py: Python<'_>) -> &'static Host {
+    HOST.get(py).expect("importing torcharena connects the extension")
+}
+
+pub fn callbacks(py: Python<'_>) -> &'static Callbacks {
+    &host(py).callbacks
+}
+
+/// A list, tuple, dictionary, set or deque, or a closure's cell.
+pub fn is_container(object: &Bound<'_, PyAny>) -> bool {
+    cpython::is_builtin_container(object) || is_a(object, &host(object.py()).deque)
+}
