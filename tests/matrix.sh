@@ -15,7 +15,7 @@ run() {
   local python torch suite group files launcher=()
   IFS=/ read -r python torch suite <<<"$1"
   case $suite in
-    core) group=test-core files=(tests/python/test_{adapter,block_end,budget,free_graphs,handles,profile,refusals,released,spill,spill_saved_tensors,started_work}.py) ;;
+    core) group=test-core files=(tests/python/test_{adapter,block_end,budget,free_graphs,handles,profile,profile_threads,refusal_lines,refusals,released,spill,spill_saved_tensors,started_work}.py) ;;
     cuda) group=test-core files=(tests/cuda) launcher=(tests/cuda/with-cuda) ;;
     # sparse_solve is tied to tch's torch, where `make test` runs it.
     whole) group=test files=(--ignore tests/python/test_custom_operator.py) ;;

@@ -1,56 +1,18 @@
-"""`arena(profile=True)`: the peak by line, module and role, and the lines of a refusal."""
+"""`arena(profile=True)`: the peak by line, module and role."""
 
 import gc
 import json
-import os
-import threading
-import warnings
 import weakref
 from collections import Counter
 
 import pytest
 import torch
+from profiles import Net, line_of, peak_of, roles, sums
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import MIB, isolated, mebibytes, place, program, same_bits, succeeds
+from support import MIB, isolated, mebibytes, place, same_bits
 from torcharena import ArenaError, arena, keep, unscoped
-
-
-def sums(rows, key):
-    found = Counter()
-    for row in rows:
-        found[key(row)] += row.bytes
-    return found
-
-
-def roles(rows):
-    return sums(rows, lambda row: row.role)
-
-
-def peak_of(block):
-    rows = block.report().peak
-    assert sum(row.bytes for row in rows) == block.stats.peak_bytes
-    assert [row.bytes for row in rows] == sorted((row.bytes for row in rows), reverse=True)
-    return rows
-
-
-def line_of(row):
-    return row.born and f"{row.born.file.rpartition('/')[2]}:{row.born.number}"
-
-
-class Net(nn.Module):
-    """On 256 rows, each activation is a mebibyte, and each weight four."""
-
-    def __init__(self):
-        super().__init__()
-        layer = lambda: nn.Sequential(nn.Linear(1024, 1024, bias=False), nn.Tanh())  # noqa: E731
-        self.layers = nn.ModuleList([layer(), layer()])
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = layer(x)
-        return x
 
 
 def test_the_peak_has_what_was_alive_then_and_nothing_from_before_or_after():
@@ -239,61 +201,6 @@ def test_a_profile_changes_no_bit_and_keeps_nothing_alive():
 
 
 @isolated
-def test_profiles_on_many_threads_add_up_while_reports_are_made():
-    def train():
-        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
-        for _ in range(40):
-            with arena(profile=True) as block:
-                blocks.append(block)
-                model(torch.ones(4, 8)).sum().backward()
-            assert roles(peak_of(block))["activation"]
-
-    blocks = []
-    threads = [threading.Thread(target=train) for _ in range(3)]
-    [thread.start() for thread in threads]
-    while any(thread.is_alive() for thread in threads):
-        [block.report() for block in blocks[-1:]]
-    assert len(blocks) == 120
-
-
-@isolated
-def test_profiles_share_a_model_with_threads_that_train_it_and_with_forked_children():
-    def train():
-        while not stop.is_set():
-            with arena(profile=True):
-                outputs.append(model(torch.ones(4, 8)).sum())
-                outputs[-1].backward(retain_graph=True)
-                model.zero_grad()
-            del outputs[:-4]
-
-    def child():
-        try:
-            inherited = peak_of(outer)
-            with arena(profile=True) as own:
-                nn.Sequential(nn.Tanh())(mebibytes(1))
-            found = sums(peak_of(own), lambda row: row.module)
-            os._exit(0 if inherited and found == {None: MIB, "0": MIB} else 1)
-        finally:
-            os._exit(2)
-
-    warnings.simplefilter("ignore", DeprecationWarning)  # for a fork among threads
-    model, stop, outputs = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), threading.Event(), []
-    trainer = threading.Thread(target=train)
-    trainer.start()
-    with arena(profile=True) as outer:
-        for _ in range(10):
-            # These die with graphs that the other thread may be running backward through.
-            for _ in range(50):
-                sum(outputs, torch.ones(()))
-            with arena(profile=True) as inner:
-                model(torch.ones(4, 8))
-            assert peak_of(inner)
-            assert os.waitpid(os.fork() or child(), 0)[1] == 0
-    stop.set()
-    trainer.join()
-
-
-@isolated
 def test_a_compiled_model_is_profiled_as_it_compiles_and_never_compiles_again():
     def step():
         loss = compiled(batch).sum()
@@ -408,72 +315,9 @@ def test_reports_say_what_spilling_moved_and_what_came_back_is_an_activation(tmp
     assert roles(peak_of(forward))["activation"] >= 4 * MIB
 
 
-def test_a_refusal_lists_gradients_saved_tensors_and_what_unwinding_has_freed():
-    def step():
-        loss = model(torch.ones(256, 1024)).sum()
-        loss.backward()
-
-    model = Net()
-    with pytest.raises(torch.OutOfMemoryError) as caught, arena(limit="9MiB"):
-        step()
-    gradients, forward, *_ = str(caught.value).split("\n  ")[1:]
-    assert gradients.startswith("5.0 MiB in 2 tensors")
-    assert gradients.endswith(f"{place(step, 'backward')} (gradients)")
-    assert forward.startswith("1.0 MiB") and forward.endswith(place(step, "loss = "))
-    assert not hasattr(caught.value, "__notes__")
-
-
-def test_a_refusal_lists_many_small_tensors_too():
-    def fill():
-        return [torch.ones(10) for _ in range(10_000)]
-
-    with pytest.raises(torch.OutOfMemoryError) as caught, arena(limit=40_000):
-        fill()
-    assert "in 1000 tensors from " in str(caught.value) and place(fill, "ones") in str(caught.value)
-
-
-@pytest.mark.parametrize("options", [{}, {"limit": "1TiB"}, {"profile": True}])
-def test_torchs_own_error_gets_the_lines_once_as_a_note(options):
-    def step():
-        model(batch).sum().backward()
-        loss = model(batch).sum()
-        with arena(), unscoped():
-            torch.empty(1 << 50)
-
-    model, batch = Net(), torch.ones(256, 1024)
-    with pytest.raises(RuntimeError, match="allocate") as caught, arena("step", **options):
-        step()
-    [note] = caught.value.__notes__
-    heading, gradients, *saved = note.split("\n  ")
-    assert heading.startswith('The arena "step"') and "holds 10.0 MiB on cpu" in heading
-    assert gradients.startswith("8.0 MiB in 2 tensors") and gradients.endswith("(gradients)")
-    assert sum(float(row.split()[0]) for row in saved if " MiB in " in row) == 2
-    assert any(row.endswith(place(step, "loss = ")) for row in saved)
-
-
 def test_a_decorated_function_has_the_report_of_its_latest_call():
     step = arena(profile=True)(lambda count: len(mebibytes(count)))
     with pytest.raises(ArenaError, match="once that has run"):
         step.report()
     step(3), step(2)
     assert sum(row.bytes for row in step.report().peak) == 2 * MIB
-
-
-def test_naming_modules_lets_no_other_thread_meet_a_tensor_that_is_half_made():
-    """Names are looked up as a tensor is born. With many, the other thread is waiting by then."""
-    source = """
-        import gc, sys, threading, torch, torcharena
-        from torch import nn
-        is_done = threading.Event()
-        def collect():
-            while not is_done.is_set():
-                gc.collect(0)
-        with torcharena.arena(profile=True):
-            model, others = nn.Linear(4, 4), [nn.Tanh() for _ in range(20_000)]
-            x = torch.ones(4)
-            sys.setswitchinterval(1e-5)
-            threading.Thread(target=collect).start()
-            model(x)
-            is_done.set()
-    """
-    succeeds(program(source))

@@ -9,20 +9,13 @@
 // backward never gets the object that was saved. They also displace the user's, and `torch.func`
 // refuses them.
 #include <ATen/SavedTensorHooks.h>
-#include <ATen/SequenceNumber.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <pthread.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-// Two inline functions of this header clash with those of the older vmap, which autograd includes.
-#define isBatchedTensor isBatchedByFunctorch
-#define unsafeGetBatchedImpl unsafeGetFunctorchImpl
-#include <ATen/functorch/BatchedTensorImpl.h>
-#undef isBatchedTensor
-#undef unsafeGetBatchedImpl
-
+#include "original.h"
+#include "private_copy.h"
 #include "spill_storage.cpp"
 
 namespace torcharena {
@@ -51,7 +44,6 @@ struct Redirection {
 
 namespace {
 
-using at::functorch::BatchedTensorImpl;
 using torch::autograd::SavedVariable;
 using NodePointer = decltype(torch::autograd::Edge::function);
 using HooksPointer = std::unique_ptr<torch::autograd::SavedVariableHooks>;
@@ -75,63 +67,6 @@ HooksPointer& hooks_of(SavedVariable&);
 bool& is_original(SavedVariable&);
 void save_metadata(SavedVariable&);
 
-// What a wrapper of `torch.func.grad` holds, or null. Its header needs one that torch does not ship,
-// so its first member is mirrored here, for the versions in which that has been seen.
-at::Tensor* wrapped_by(const c10::TensorImpl& impl) {
-  struct Wrapper : c10::TensorImpl {
-    at::Tensor value;
-  };
-  if (TORCH_SINCE(2, 17) || !impl.key_set().has(c10::DispatchKey::FuncTorchGradWrapper) ||
-      typeid(impl).name() != std::string_view("N2at9functorch13TensorWrapperE")) {
-    return nullptr;
-  }
-  return &reinterpret_cast<Wrapper&>(const_cast<c10::TensorImpl&>(impl)).value;
-}
-
-// The plain tensor inside the layers that `torch.func` adds, or null if one of them cannot be copied.
-const at::Tensor* innermost(const at::Tensor& tensor, bool is_outermost = true) {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor)) {
-    // The graph holds such a leaf in any case.
-    if (meta->requires_grad() && tensor.is_leaf()) return nullptr;
-    if (!is_outermost && meta->fw_grad_ && !meta->fw_grad_->empty()) return nullptr;
-  }
-  if (const at::Tensor* value = wrapped_by(impl)) return innermost(*value, false);
-  if (typeid(impl) == typeid(BatchedTensorImpl)) {
-    return innermost(static_cast<const BatchedTensorImpl&>(impl).value(), false);
-  }
-  const bool is_plain = typeid(impl) == typeid(c10::TensorImpl) && !impl.is_python_dispatch() &&
-                        !impl.has_symbolic_sizes_strides() && impl.unsafe_storage() &&
-                        impl.unsafe_storage().allocator();
-  return is_plain ? &tensor : nullptr;
-}
-
-at::Tensor copy_with_history(const at::Tensor& tensor);
-
-// Shares no layer with `tensor`, and so is one more user of the storage.
-at::Tensor private_copy(const at::Tensor& tensor) {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (typeid(impl) == typeid(BatchedTensorImpl)) {
-    const auto& batched = static_cast<const BatchedTensorImpl&>(impl);
-    return at::functorch::makeBatched(copy_with_history(batched.value()), batched.bdim(),
-                                      batched.level());
-  }
-  // Or a dispatch mode would be asked to detach it.
-  const c10::impl::ExcludeDispatchKeyGuard natively(c10::DispatchKey::Python);
-  auto copy = impl.shallow_copy_and_detach(impl.version_counter(), /*allow_metadata_change=*/true);
-  if (at::Tensor* value = wrapped_by(*copy)) *value = copy_with_history(*value);
-  return at::Tensor(std::move(copy));
-}
-
-// Autograd restores the history of the outermost layer only.
-at::Tensor copy_with_history(const at::Tensor& tensor) {
-  at::Tensor copy = private_copy(tensor);
-  if (const NodePointer& node = tensor.grad_fn()) {
-    torch::autograd::impl::set_gradient_edge(copy, {node, static_cast<uint32_t>(tensor.output_nr())});
-  }
-  return copy;
-}
-
 // These stand in for pybind11, which is not confined to Python's stable ABI.
 void checked(bool has_succeeded) {
   if (has_succeeded) return;
@@ -143,106 +78,6 @@ c10::SafePyObject owned(PyObject* object) {
   checked(object);
   return c10::SafePyObject(object, getPyInterpreter());
 }
-
-// Where a tensor's elements are.
-struct Placement {
-  explicit Placement(const at::TensorBase& tensor)
-      : storage(tensor.storage().unsafeGetStorageImpl()),
-        offset(tensor.storage_offset()),
-        sizes(tensor.sizes()),
-        strides(tensor.strides()) {}
-
-  bool operator==(const Placement&) const = default;
-
-  const c10::StorageImpl* storage;
-  int64_t offset;
-  at::DimVector sizes, strides;
-};
-
-// The tensor that autograd was given. A Python function must get one object for it, however often it
-// saves or unpacks it, so such a function's saved variables share this and change it under the GIL.
-class Original {
- public:
-  explicit Original(const at::Tensor& given) : tensor(given.getIntrusivePtr()), placement_(given) {
-    list();
-  }
-
-  Original(const Original&) = delete;
-  ~Original() { unlist(); }
-
-  static std::shared_ptr<Original> of(const at::Tensor& tensor) {
-    return std::make_shared<Original>(tensor);
-  }
-
-  // After `saved.data = other`, or `saved.set_(other)` under a preserved version, backward computes
-  // with `other`. So such a tensor is kept, as autograd would have kept it. The GIL is not involved.
-  static void note_change(const at::TensorBase& changed, bool has_new_data) {
-    if (!changed.defined() || changed.weak_use_count() == 1) return;
-    const std::lock_guard lock(mutex_);
-    const auto [first, last] = by_tensor_.equal_range(changed.unsafeGetTensorImpl());
-    for (const auto& [_, original] : std::ranges::subrange(first, last)) {
-      if (original->kept_.defined()) continue;
-      if (has_new_data || original->placement_ != Placement(changed)) original->kept_ = changed;
-    }
-  }
-
-  static void survive_forks() {
-    const auto unlock = [] { mutex_.unlock(); };
-    pthread_atfork([] { mutex_.lock(); }, unlock, unlock);
-  }
-
-  static std::shared_ptr<Original> shared_within_node(const at::Tensor& tensor) {
-    thread_local std::unordered_map<c10::TensorImpl*, std::weak_ptr<Original>> saved;
-    thread_local uint64_t node;
-    if (const uint64_t now = at::sequence_number::peek(); std::exchange(node, now) != now) saved.clear();
-    std::weak_ptr<Original>& known = saved[tensor.unsafeGetTensorImpl()];
-    auto original = known.lock();
-    if (!original) known = original = of(tensor);
-    return original;
-  }
-
-  // Has `successor` stand for a tensor that has gone, and keeps it until another node needs one kept.
-  static void revive(const std::shared_ptr<Original>& original, const at::Tensor& successor) {
-    thread_local std::vector<std::weak_ptr<Original>> kept;
-    thread_local const void* keeper;
-    original->unlist();
-    original->tensor = WeakTensor(successor.getIntrusivePtr());
-    original->list();
-    const void* node = torch::autograd::get_current_node().get();
-    if (!node) return;
-    if (std::exchange(keeper, node) != node) {
-      for (const auto& weak : std::exchange(kept, {})) {
-        if (const auto earlier = weak.lock()) std::exchange(earlier->revived, {});
-      }
-    }
-    std::exchange(original->revived, successor);
-    kept.push_back(original);
-  }
-
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  WeakTensor tensor;
-  at::Tensor revived;
-
- private:
-  void list() {
-    const std::lock_guard lock(mutex_);
-    by_tensor_.emplace(tensor._unsafe_get_target(), this);
-  }
-
-  void unlist() {
-    const std::lock_guard lock(mutex_);
-    auto entry = by_tensor_.equal_range(tensor._unsafe_get_target()).first;
-    while (entry->second != this) ++entry;
-    by_tensor_.erase(entry);
-  }
-
-  Placement placement_;
-  at::TensorBase kept_;
-  // Nothing is freed or waited for under it.
-  static inline std::mutex mutex_;
-  // The weak references keep these addresses from being reused.
-  static inline auto& by_tensor_ = *new std::unordered_multimap<const c10::TensorImpl*, Original*>;
-};
 
 std::string operator_name(const auto& node) {
   if constexpr (requires { node.forward_op_name(); }) return node.forward_op_name();

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
-use torcharena_core::budget::{Device, Payer, Reservation, by_address};
+use torcharena_core::budget::{Device, Failure, Payer, Reservation, by_address};
 use torcharena_core::os::imports::Imports;
 use torcharena_core::spill::LastResort;
 
@@ -111,24 +111,14 @@ impl<R: Router> Callbacks<R> {
         // SAFETY: promised by the caller.
         let message = unsafe { CStr::from_ptr(message) }.to_string_lossy();
         let attempt = |payer: Payer<'_>| {
-            let (device, others) = (current_device()?, LAST_RESORT.get());
-            let own = payer.observers().map(|it| it.make_room_on_card(device, bytes));
-            let mut outcomes =
-                own.chain(others.into_iter().map(|it| it.make_room_on_card(device, bytes)));
-            let could_fit = device.capacity().is_none_or(|capacity| bytes <= capacity);
-            match could_fit.then(|| outcomes.find(|outcome| *outcome != Ok(false))).flatten() {
-                Some(Ok(_)) => return Some(()),
-                Some(Err(failure)) => refused.fill::<R>(payer, (device, bytes), failure),
-                None => {
-                    let own = payer.observers().find_map(|it| it.explain_full_card(device));
-                    let remark = own.or_else(|| others?.explain_full_card(device));
-                    // Where we have no part in the work, the error stays torch's own.
-                    (!payer.is_nobody() || remark.is_some()).then_some(())?;
-                    let parts = card::now(device).map(|card| card.explain(device, bytes));
-                    let lines = [Some(message.into_owned()), parts, remark.filter(|_| could_fit)];
-                    let text = lines.into_iter().flatten().collect::<Vec<_>>().join("\n");
-                    refused.fill_for_full_card(payer, (device, bytes), &text);
+            let device = current_device()?;
+            match make_room_on_card(payer, device, bytes) {
+                Ok(true) => return Some(()),
+                Ok(false) => {
+                    let text = explain_full_card(payer, device, bytes, &message)?;
+                    refused.fill_for_full_card::<R>(payer, (device, bytes), text);
                 }
+                Err(failure) => refused.fill::<R>(payer, (device, bytes), failure),
             }
             None
         };
@@ -151,6 +141,37 @@ impl<R: Router> Callbacks<R> {
             }
         })));
     }
+}
+
+fn could_fit(device: Device, bytes: usize) -> bool {
+    device.capacity().is_none_or(|capacity| bytes <= capacity)
+}
+
+/// The payer's own arenas spill first.
+fn make_room_on_card(payer: Payer<'_>, device: Device, bytes: usize) -> Result<bool, Failure> {
+    if !could_fit(device, bytes) {
+        return Ok(false);
+    }
+    let own = payer.observers().map(|it| it.make_room_on_card(device, bytes));
+    let others = LAST_RESORT.get().into_iter().map(|it| it.make_room_on_card(device, bytes));
+    own.chain(others).find(|outcome| *outcome != Ok(false)).unwrap_or(Ok(false))
+}
+
+/// Adds to torch's own `message`. `None` where we have no part in the work, so that it stays as it is.
+fn explain_full_card(
+    payer: Payer<'_>,
+    device: Device,
+    bytes: usize,
+    message: &str,
+) -> Option<String> {
+    let own = payer.observers().find_map(|it| it.explain_full_card(device));
+    let remark = own.or_else(|| LAST_RESORT.get()?.explain_full_card(device));
+    if payer.is_nobody() && remark.is_none() {
+        return None;
+    }
+    let parts = card::now(device).map(|card| card.explain(device, bytes));
+    let lines = [Some(message.to_owned()), parts, remark.filter(|_| could_fit(device, bytes))];
+    Some(lines.into_iter().flatten().collect::<Vec<_>>().join("\n"))
 }
 
 /// For use inside an allocation, which starts CUDA anyway.

@@ -32,14 +32,14 @@ pub(super) struct Refused {
 }
 
 impl Refused {
-    pub(super) fn fill_for_full_card(
+    pub(super) fn fill_for_full_card<R: Router>(
         &mut self,
         payer: Payer<'_>,
         request: (Device, usize),
-        text: &str,
+        text: String,
     ) {
-        payer.observers().for_each(|observer| observer.refused(request.0, request.1));
-        (self.message, self.device) = (lend(text), request.0);
+        self.fill::<R>(payer, request, Failure::NoRoom(text));
+        self.device = request.0;
     }
 
     #[cold]

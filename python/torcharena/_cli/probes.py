@@ -27,7 +27,12 @@ class NotTried(Exception):
     """This machine lacks what the probe needs."""
 
 
-def _raises(kind: type[Exception], work: Callable[[], object]) -> bool:
+def expect(is_true: object, claim: str) -> None:
+    if not is_true:
+        raise RuntimeError(f"it is not true that {claim}")
+
+
+def raises(kind: type[Exception], work: Callable[[], object]) -> bool:
     try:
         work()
     except kind:
@@ -55,7 +60,7 @@ def _backward_passes() -> bool:
     with arena(free_graphs=True):
         stored.append(older.exp().sin())
     (gradient,) = torch.autograd.grad(older.sum(), weight, retain_graph=True)
-    is_freed = _raises(ReleasedError, lambda: torch.autograd.grad(stored[0].sum(), weight))
+    is_freed = raises(ReleasedError, lambda: torch.autograd.grad(stored[0].sum(), weight))
     return is_freed and gradient.tolist() == [2, 2]
 
 
@@ -158,7 +163,7 @@ def _released_tensors() -> bool:
     with own(torch.nn.Linear(2, 2)) as model:
         weight = model.weight
     with torch._C.DisableTorchFunction():
-        return _raises(ReleasedError, lambda: torch.add(weight, 1))
+        return raises(ReleasedError, lambda: torch.add(weight, 1))
 
 
 def _operators() -> bool:
@@ -224,8 +229,7 @@ PROBES = {
 
 def check(hook: str) -> None:
     probe, claim = PROBES[hook]
-    if not probe():
-        raise RuntimeError(f"it is not true that {claim}")
+    expect(probe(), claim)
 
 
 def try_adapter() -> None:

@@ -1,36 +1,26 @@
 """Each check raises if it fails. Values travel by copies alone, which the test double can do."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ... import _api as api
+from ..probes import MIB, expect, raises
 from . import double
 
-MIB = 1 << 20
 LAYERS, LAYER_BYTES = 16, 12 * MIB
 SAVED_BYTES = LAYERS * LAYER_BYTES
 # About a millisecond, so that a side stream is behind the host.
 DELAY_CYCLES = 2_000_000
 
-
-def expect(is_true: object, claim: str) -> None:
-    if not is_true:
-        raise RuntimeError(f"it is not true that {claim}")
+_runs_out = functools.partial(raises, torch.OutOfMemoryError)
 
 
 def _on_gpu(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cuda")
-
-
-def _runs_out(work: Callable[[], object]) -> bool:
-    try:
-        work()
-    except torch.OutOfMemoryError:
-        return True
-    return False
 
 
 def _in_use(moment: str = "current") -> int:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ... import _api as api
 from ..._loader.extension import native
-from .checks import expect
+from ..probes import expect
 from .double import IS_DOUBLE
 
 LAYERS, WIDTH, MOST_SAVED_BYTES = 12, 1024, 2 << 30
@@ -20,8 +20,8 @@ SAVED_BY_ROW = LAYERS * 9 * WIDTH * 4
 WARM_UP_STEPS, TIMED_STEPS = 2, 3
 
 
-def _layer(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+def _layer() -> nn.Module:
+    return nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
 
 
 def _measure(step: Callable[[], object]) -> tuple[float, int]:
@@ -39,7 +39,7 @@ def _measure(step: Callable[[], object]) -> tuple[float, int]:
 
 def results() -> Iterator[tuple[str, str]]:
     with torch.device("cuda"):
-        model = nn.Sequential(*(_layer(WIDTH) for _ in range(LAYERS)))
+        model = nn.Sequential(*(_layer() for _ in range(LAYERS)))
     weights = list(model.parameters())
     # They stay, so that a step's memory is that of its activations.
     for weight in weights:
