@@ -1,5 +1,6 @@
 """A GPU's saved tensors move to the host, on a side stream, in the right order."""
 
+import ctypes
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -191,6 +192,18 @@ def test_nothing_moves_or_is_waited_for_during_a_capture(thread):
         run[thread](end)
         link.backward()
     step.check()
+
+
+@needs_double
+@isolated
+def test_pinning_would_not_spoil_a_capture_that_another_thread_began_just_then():
+    step, before = Step("cuda"), double.cuda_double_strict_pins()
+    with arena(limit={"cuda": LIMIT}, spill=True):
+        step.forward().backward()
+    assert pinned("peak") > LIMIT and double.cuda_double_strict_pins() == before
+    mode = ctypes.c_int()
+    double.cudaThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    assert mode.value == 0, "the thread's own mode is back"
 
 
 def test_a_tensor_that_is_out_cannot_come_back_during_a_capture():

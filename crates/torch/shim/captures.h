@@ -15,6 +15,7 @@ class Captures {
   // `finish_copies` runs before a capture begins, so that no copy needs a wait during it.
   static void follow(void (*finish_copies)()) {
     finish_copies_ = finish_copies;
+    exchange_mode_ = reinterpret_cast<int (*)(int*)>(of_cuda_runtime("cudaThreadExchangeStreamCaptureMode"));
     if (redirect("cudaStreamEndCapture", end, stock_end_)) {
       redirect("cudaStreamBeginCapture", begin, stock_begin_);
     }
@@ -24,6 +25,21 @@ class Captures {
 
   // No capture begins or ends while this is held.
   [[nodiscard]] static auto hold() { return std::shared_lock(mutex_); }
+
+  // While it lives, this thread may allocate and query events, and spoil no capture on another.
+  class Relaxed {
+   public:
+    Relaxed() { exchange(); }
+    Relaxed(const Relaxed&) = delete;
+    ~Relaxed() { exchange(); }
+
+   private:
+    void exchange() {
+      if (exchange_mode_) exchange_mode_(&mode_);
+    }
+
+    int mode_ = 2;  // cudaStreamCaptureModeRelaxed
+  };
 
  private:
   template <typename Function>
@@ -51,6 +67,7 @@ class Captures {
   }
 
   static inline void (*finish_copies_)();
+  static inline int (*exchange_mode_)(int*);
   static inline decltype(&begin) stock_begin_;
   static inline decltype(&end) stock_end_;
   static inline std::atomic<bool> any_is_open_;

@@ -238,12 +238,13 @@ TA_API const char* ta_movable_wait(Movable* movable) noexcept {
 }
 
 // Null if there is no such memory. It does not hold captures back, since it may take the GIL, which a
-// thread that waits to begin one has. Torch pins in a mode that spoils no capture.
+// thread that waits to begin one has. So one may begin at any moment.
 TA_API HostBuffer* ta_buffer_pin(const Source* source, size_t bytes) noexcept {
   HostBuffer* buffer = nullptr;
   guarded([&] {
     const c10::DeviceGuard on_device(device_of(*source));
     if (is_capturing(current_stream(device_of(*source)))) return;
+    const Captures::Relaxed relaxed;
     buffer = new_buffer(*source, at::getHostAllocator(c10::kCUDA)->allocate(bytes), bytes);
   });
   return buffer;

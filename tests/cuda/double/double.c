@@ -26,10 +26,11 @@
 #define GRAIN ((size_t)2 << 20)
 #define PAGE ((size_t)4096)
 
-static atomic_long calls, launches, waits, device_waits;
+static atomic_long calls, launches, waits, device_waits, strict_pins;
 static atomic_int busy, copies_fail, waits_are_skipped, open_captures, is_capture_spoilt, has_context[MAX_DEVICES];
 static __thread int current;
 static __thread cudaError_t last_error;
+static __thread enum cudaStreamCaptureMode capture_mode;
 
 #define CALLED calls++
 /* Succeeds, after `effect`. */
@@ -69,6 +70,8 @@ long cuda_double_calls(void) { return calls; }
 long cuda_double_launches(void) { return launches; }
 long cuda_double_stream_waits(void) { return waits; }
 long cuda_double_device_waits(void) { return device_waits; }
+/* How often host memory was pinned in a mode that would spoil a capture on another thread. */
+long cuda_double_strict_pins(void) { return strict_pins; }
 int cuda_double_has_context(int device) { return has_context[device]; }
 size_t cuda_double_used(int device) { return used[device]; }
 /* While set, work on a stream is put off for as long as CUDA allows. */

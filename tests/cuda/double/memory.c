@@ -107,7 +107,8 @@ static int is_pinned(const void *p, int and_unpin) {
   pthread_mutex_unlock(&lock);
   return is_found;
 }
-DOES(cudaError_t cudaHostAlloc(void **p, size_t n, unsigned f), pin(*p = aligned_alloc(PAGE, round_up(n, PAGE)), n))
+DOES(cudaError_t cudaHostAlloc(void **p, size_t n, unsigned f),
+     strict_pins += capture_mode != cudaStreamCaptureModeRelaxed; pin(*p = aligned_alloc(PAGE, round_up(n, PAGE)), n))
 DOES(cudaError_t cudaFreeHost(void *p), finish_all(); is_pinned(p, 1); free(p))
 DOES(cudaError_t cudaHostRegister(void *p, size_t n, unsigned f), pin(p, n))
 DOES(cudaError_t cudaHostUnregister(void *p), is_pinned(p, 1))

@@ -43,7 +43,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t e) { CALLED; reach(e->mark); return
 DOES(cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t a, cudaEvent_t b), *ms = 0.001f)
 cudaError_t cudaEventQuery(cudaEvent_t e) { CALLED; return busy || !has_passed(e->mark) ? cudaErrorNotReady : 0; }
 
-DOES(cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *m), )
+DOES(cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *m),
+     enum cudaStreamCaptureMode old = capture_mode; capture_mode = *m; *m = old)
 DOES(cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m),
      *(s->capture = malloc(sizeof *s->capture)) = ((struct capture){(size_t)token(), 1}); open_captures++)
 cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *g) {
