@@ -1,16 +1,19 @@
 """The child of a `fork` can use the pool, whatever the parent's other threads were doing."""
 
+import contextlib
+import operator
 import os
 import signal
 import threading
 import time
 import traceback
+from functools import partial
 
 import pytest
 import torch
 
 from support import MIB, isolated, mebibytes
-from torcharena import arena, stats, trim
+from torcharena import _native, arena, stats, trim
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
@@ -53,6 +56,30 @@ def test_a_fork_may_race_with_the_first_arena():
     torch.set_num_threads(1)
     # Each trial needs a process in which nothing has been set up yet.
     assert all(succeeds_in_a_child(race, seconds=60) for _ in range(20))
+
+
+@isolated
+def test_a_fork_may_race_with_the_first_call_of_a_native_function():
+    def race(call):
+        def calls_with_no_python_between():
+            with contextlib.suppress(TypeError):
+                list(map(operator.call, [started.release, partial(sum, range(5_000_000)), call]))
+
+        started = threading.Lock()
+        started.acquire()
+        threading.Thread(target=calls_with_no_python_between).start()
+        # This thread goes on as soon as the other lets go of the GIL, and keeps it until the fork.
+        started.acquire(), sum(range(50_000))
+        assert succeeds_in_a_child(calls_with_no_python_between, seconds=10)
+
+    calls = [
+        _native.paging,
+        _native.user_line,
+        partial(_native.stats, "cpu"),
+        partial(_native.stats, torch.device("cpu")),
+        partial(_native.format_size, "a wrong type"),
+    ]
+    assert [it for it in calls if not succeeds_in_a_child(partial(race, it))] == []
 
 
 @isolated

@@ -49,6 +49,7 @@ def connect() -> None:
             storage=torch._C.StorageBase,
             engine_caller=torch.autograd.graph._engine_run_backward.__code__,
             released_tensor=ReleasedTensor,
+            parameter=torch.nn.Parameter,
             module=torch.nn.Module,
             optimizer=torch.optim.Optimizer,
             stateful=[

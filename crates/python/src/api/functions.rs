@@ -9,7 +9,7 @@ use super::arguments::wrong_type;
 use super::limit;
 use crate::arenas::{BIRTHS, Purpose, current};
 use crate::blocks::members;
-use crate::cpython::{self, address};
+use crate::cpython::{self, address, dictionary};
 use crate::hooks::{Feature, require};
 use crate::host::{self, ReleaseRecord, SourceLine};
 use crate::limits::covers::Inheritance;
@@ -49,13 +49,14 @@ pub fn resumable_checks(py: Python<'_>) -> Vec<SourceLine> {
     arenas.iter().map(|arena| (&arena.site.line).into()).collect()
 }
 
-/// The fields of `torcharena.stats()`.
-#[derive(IntoPyObject)]
-pub struct ProcessStats {
-    live_tensors: usize,
-    live_bytes: usize,
-    peak_bytes: usize,
-    reserved_bytes: usize,
+dictionary! {
+    /// The fields of `torcharena.stats()`.
+    pub struct ProcessStats {
+        live_tensors: usize,
+        live_bytes: usize,
+        peak_bytes: usize,
+        reserved_bytes: usize,
+    }
 }
 
 #[pyfunction]

@@ -10,6 +10,7 @@ use torcharena_torch::paging::adopt_tensor;
 
 use super::arguments::wrong_type;
 use super::{limit, spill};
+use crate::cpython::dictionary;
 use crate::hooks::{Feature, require};
 use crate::host;
 
@@ -67,13 +68,14 @@ pub fn enforce_memory_limit(py: Python<'_>, objects: Vec<Bound<'_, PyAny>>) -> P
     py.detach(pager::enforce).map_err(PyValueError::new_err)
 }
 
-#[derive(IntoPyObject)]
-pub struct Paging {
-    limit_bytes: Option<usize>,
-    moved_bytes: u64,
-    written_bytes: u64,
-    read_bytes: u64,
-    waited_seconds: f64,
+dictionary! {
+    pub struct Paging {
+        limit_bytes: Option<usize>,
+        moved_bytes: u64,
+        written_bytes: u64,
+        read_bytes: u64,
+        waited_seconds: f64,
+    }
 }
 
 #[pyfunction]

@@ -1,5 +1,7 @@
 //! What an arena is asked to do.
 
+#![expect(clippy::disallowed_types, reason = "PyO3 makes an enum's members at import")]
+
 use std::rc::Rc;
 
 use pyo3::prelude::*;

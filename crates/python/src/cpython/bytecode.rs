@@ -1,31 +1,32 @@
 //! Decodes bytecode. Opcodes are known by name, so their numbers may change between versions.
 
+use std::sync::OnceLock;
+
 use pyo3::ffi::PyCompile_OpcodeStackEffectWithJump as stack_effect;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 struct Opcode {
     name: String,
     jumps: bool,
 }
 
-static OPCODES: PyOnceLock<Vec<Opcode>> = PyOnceLock::new();
+static OPCODES: OnceLock<Vec<Opcode>> = OnceLock::new();
 
 pub(super) fn load_opcodes(py: Python<'_>) -> PyResult<()> {
     let module = py.import("opcode")?;
     let names: Vec<String> = module.getattr("opname")?.extract()?;
     let jumps: Vec<usize> = module.getattr("hasjrel")?.extract()?;
     let opcode = |(number, name)| Opcode { name, jumps: jumps.contains(&number) };
-    OPCODES.get_or_init(py, || names.into_iter().enumerate().map(opcode).collect());
+    OPCODES.get_or_init(|| names.into_iter().enumerate().map(opcode).collect());
     Ok(())
 }
 
 #[derive(Default)]
-pub(super) struct Instruction<'py> {
+pub(super) struct Instruction {
     /// In code units, from its first `EXTENDED_ARG` to the end of its caches.
     pub(super) start: usize,
     pub(super) end: usize,
-    pub(super) name: &'py str,
+    pub(super) name: &'static str,
     pub(super) argument: usize,
     opcode: u8,
     /// The index of the instruction that it may jump to.
@@ -35,7 +36,7 @@ pub(super) struct Instruction<'py> {
     handler_depth: usize,
 }
 
-impl Instruction<'_> {
+impl Instruction {
     pub(super) fn falls_through(&self) -> bool {
         !matches!(
             self.name,
@@ -50,8 +51,8 @@ impl Instruction<'_> {
     }
 }
 
-pub(super) fn decode<'py>(py: Python<'py>, code: &[u8], handlers: &[u8]) -> Vec<Instruction<'py>> {
-    let opcodes = OPCODES.get(py).map_or(&[][..], Vec::as_slice);
+pub(super) fn decode(code: &[u8], handlers: &[u8]) -> Vec<Instruction> {
+    let opcodes = OPCODES.get().map_or(&[][..], Vec::as_slice);
     let mut all: Vec<Instruction> = Vec::new();
     let (mut start, mut argument) = (0, 0);
     for (position, unit) in code.chunks_exact(2).enumerate() {

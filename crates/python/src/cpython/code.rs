@@ -243,15 +243,11 @@ impl<'py> Code<'py> {
         depths.get(position).map_or(most, |&depth| most.min(depth as usize))
     }
 
-    pub(super) fn bytecode(self) -> Vec<Instruction<'py>> {
+    pub(super) fn bytecode(self) -> Vec<Instruction> {
         // SAFETY: the code is alive, and the result is a new reference.
         let code = unsafe { Bound::from_owned_ptr_or_err(self.py, PyCode_GetCode(self.object)) };
         let Ok(Ok(code)) = code.map(Bound::cast_into::<PyBytes>) else { return Vec::new() };
-        bytecode::decode(
-            self.py,
-            code.as_bytes(),
-            self.info.layout.exception_table.as_bytes(self.py),
-        )
+        bytecode::decode(code.as_bytes(), self.info.layout.exception_table.as_bytes(self.py))
     }
 
     fn numbered(self, number: u32) -> Line {

@@ -1,7 +1,8 @@
 //! Knows the frames through which torch runs compiled code. Nothing is imported for that.
 
+use std::sync::OnceLock;
+
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 use super::frame::ThisThread;
@@ -13,7 +14,7 @@ const LAUNCH_DEPTH: usize = 6;
 struct Function {
     module: &'static str,
     path: &'static [&'static str],
-    code: PyOnceLock<Py<PyAny>>,
+    code: OnceLock<Py<PyAny>>,
 }
 
 static LAUNCH: Function =
@@ -22,15 +23,15 @@ static ALIGNMENT: Function = Function::new("torch._inductor.utils", &["copy_misa
 
 impl Function {
     const fn new(module: &'static str, path: &'static [&'static str]) -> Self {
-        Self { module, path, code: PyOnceLock::new() }
+        Self { module, path, code: OnceLock::new() }
     }
 
     /// Among this many of the thread's innermost frames.
     fn is_running(&self, py: Python<'_>, depth: usize) -> bool {
-        if self.code.get(py).is_none() {
-            self.find(py).inspect(|code| _ = self.code.set(py, code.clone().unbind()));
+        if self.code.get().is_none() {
+            self.find(py).inspect(|code| _ = self.code.set(code.clone().unbind()));
         }
-        let Some(code) = self.code.get(py).map(|code| address(code.bind(py))) else { return false };
+        let Some(code) = self.code.get().map(|code| address(code.bind(py))) else { return false };
         ThisThread::attached(py).frames().take(depth).any(|frame| frame.code_address() == code)
     }
 

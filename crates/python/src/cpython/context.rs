@@ -9,11 +9,12 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr;
 
+use pyo3::PyClass;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::pyclass::boolean_struct::True;
-use pyo3::{PyClass, intern};
 
+use super::first_use::interned;
 use super::frame::ThisThread;
 use super::object::traverse;
 
@@ -59,7 +60,7 @@ impl<T: PyClass<Frozen = True> + Sync> ContextVariable<T> {
     }
 
     pub fn set(&self, py: Python<'_>, value: Option<Py<T>>) -> PyResult<()> {
-        self.variable.call_method1(py, intern!(py, "set"), (value,)).map(drop)
+        self.variable.call_method1(py, interned!(py, "set"), (value,)).map(drop)
     }
 
     /// # Safety

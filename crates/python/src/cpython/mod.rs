@@ -10,6 +10,7 @@ mod code;
 pub mod compiled;
 mod context;
 mod detached;
+mod first_use;
 mod frame;
 mod gil;
 mod layout;
@@ -27,6 +28,8 @@ pub use calls::{OnReturn, count_calls, forget_other_threads_calls, is_being_chan
 pub use code::{Code, CodeFolders, Origin, Role, first_line, prepare};
 pub use context::ContextVariable;
 pub use detached::{Located, locate};
+pub use first_use::fill_lazy_cells;
+pub(crate) use first_use::{dictionary, interned};
 pub use frame::{CallId, Frame, ThisThread, is_under_frame_hook, user_line, user_stack};
 pub use gil::{
     CollectorPaused, Gil, after_call, collector_is_enabled, from_hook, if_gil_is_held,

@@ -8,6 +8,8 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyFunction, PyList, PyString, PyTuple};
 
+use super::first_use::interned;
+
 unsafe extern "C" {
     fn _PyObject_GetDictPtr(object: *mut PyObject) -> *mut *mut PyObject;
 }
@@ -45,7 +47,7 @@ pub fn class_name<'a>(object: &'a Bound<'_, PyAny>) -> Cow<'a, str> {
 /// The addresses of a function's globals and builtins.
 pub fn namespaces_of(function: &Bound<'_, PyFunction>) -> [usize; 2] {
     let py = function.py();
-    [pyo3::intern!(py, "__globals__"), pyo3::intern!(py, "__builtins__")]
+    [interned!(py, "__globals__"), interned!(py, "__builtins__")]
         .map(|name| function.getattr(name).map_or(0, |namespace| address(&namespace)))
 }
 

@@ -1,5 +1,7 @@
 //! The package's functions that build errors and warnings, each with its signature.
 
+#![expect(clippy::disallowed_macros, reason = "it is extracted once, at import")]
+
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 

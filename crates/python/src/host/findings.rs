@@ -1,5 +1,7 @@
 //! What a census and the leak watch hand to the package. `_native.pyi` mirrors it.
 
+#![expect(clippy::disallowed_types, reason = "PyO3 makes an enum's members at import")]
+
 use std::fmt;
 
 use pyo3::prelude::*;

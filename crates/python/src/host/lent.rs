@@ -1,11 +1,15 @@
 //! The one `Host` of the process.
 
+#![expect(clippy::disallowed_macros, reason = "it is extracted once, at import")]
+
+use std::sync::OnceLock;
+
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
 use super::callbacks::Callbacks;
+use super::{errors, values};
 use crate::cpython::{self, CodeFolders, is_a};
 
 /// What `_api/host.py` lends. An attribute that is missing fails the import.
@@ -20,6 +24,7 @@ pub struct Host {
     /// The code of the one function through which torch's Python side calls autograd's engine.
     pub engine_caller: Py<PyAny>,
     pub released_tensor: Py<PyType>,
+    pub parameter: Py<PyType>,
     pub module: Py<PyType>,
     pub optimizer: Py<PyType>,
     /// Every class whose instances hold training state.
@@ -37,18 +42,22 @@ pub struct Host {
     callbacks: Callbacks,
 }
 
-static HOST: PyOnceLock<Host> = PyOnceLock::new();
+static HOST: OnceLock<Host> = OnceLock::new();
 
 pub fn connect(py: Python<'_>, host: Host) -> PyResult<()> {
     let (internal, library) = (host.internal_paths.clone(), host.library_paths.clone());
     cpython::know_callees(py, &host.never_suppressing)?;
-    HOST.set(py, host).map_err(|_| PyImportError::new_err("torcharena can be loaded only once"))?;
+    HOST.set(host).map_err(|_| PyImportError::new_err("torcharena can be loaded only once"))?;
+    // Now rather than at their first use, for the reason in `cpython::first_use`.
+    errors::import_classes(py);
+    values::import_classes(py)?;
+    cpython::fill_lazy_cells(py)?;
     cpython::prepare(py, CodeFolders { internal, library })
 }
 
 #[inline]
-pub fn host(py: Python<'_>) -> &'static Host {
-    HOST.get(py).expect("importing torcharena connects the extension")
+pub fn host(_py: Python<'_>) -> &'static Host {
+    HOST.get().expect("importing torcharena connects the extension")
 }
 
 pub fn callbacks(py: Python<'_>) -> &'static Callbacks {

@@ -1,10 +1,23 @@
 //! The enums and structures that the extension hands to the package. `_native.pyi` mirrors them.
 
+#![expect(clippy::disallowed_types, reason = "PyO3 makes an enum's members at import")]
+
+use std::sync::OnceLock;
+
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::PyTuple;
 use torcharena_core::leaks::Line;
 use torcharena_core::profile::{Place, Source};
+
+use crate::cpython::dictionary;
+
+static LINE_CLASS: OnceLock<Py<PyAny>> = OnceLock::new();
+
+pub(super) fn import_classes(py: Python<'_>) -> PyResult<()> {
+    let class = py.import("torcharena._lines")?.getattr("Line")?;
+    LINE_CLASS.get_or_init(|| class.unbind());
+    Ok(())
+}
 
 /// A copy of a [`Line`] that any thread may hold. Python gets it as a `torcharena._lines.Line`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,8 +50,7 @@ impl<'py> IntoPyObject<'py> for SourceLine {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-        let class = CLASS.import(py, "torcharena._lines", "Line")?;
+        let class = LINE_CLASS.get();
         // The named tuple's own constructor is Python code, which `torch.compile` might intercept.
         py.get_type::<PyTuple>()
             .call_method1("__new__", (class, (self.file, self.number, self.function)))
@@ -65,16 +77,17 @@ impl From<&Source> for SourceFacts {
 /// The number of a block's source, its bytes, its birth, its death and its traits.
 pub type LifeFacts = (usize, usize, u64, Option<u64>, [bool; 7]);
 
-/// The lives of one device's large blocks.
-#[derive(IntoPyObject)]
-pub struct Trace {
-    pub device: String,
-    pub sources: Vec<SourceFacts>,
-    pub lives: Vec<LifeFacts>,
-    /// The last life is a request that was refused.
-    pub ends_in_refusal: bool,
-    /// There is an optimizer, and a module with weights is in training mode.
-    pub expects_backward: bool,
+dictionary! {
+    /// The lives of one device's large blocks.
+    pub struct Trace {
+        pub device: String,
+        pub sources: Vec<SourceFacts>,
+        pub lives: Vec<LifeFacts>,
+        /// The last life is a request that was refused.
+        pub ends_in_refusal: bool,
+        /// There is an optimizer, and a module with weights is in training mode.
+        pub expects_backward: bool,
+    }
 }
 
 /// What released a tensor.

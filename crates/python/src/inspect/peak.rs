@@ -12,7 +12,7 @@ use torcharena_torch::{card, spill};
 
 use crate::arenas::{Arena, BIRTHS, Purpose};
 use crate::blocks::profiling;
-use crate::cpython::address;
+use crate::cpython::{address, dictionary};
 use crate::host::{SourceFacts, SourceLine};
 use crate::profile::{self, Ledger};
 
@@ -23,16 +23,17 @@ type Timeline = (String, Vec<f64>, Vec<(Option<SourceLine>, Vec<usize>)>);
 /// The peak, what was alive before the block, the timelines, the bytes spilled by device, and the GPUs.
 pub type Profile = (Vec<PeakRow>, Vec<PeakRow>, Vec<Timeline>, BTreeMap<String, usize>, Vec<Gpu>);
 
-/// What the process had on a GPU, when torch's cache there was at its largest.
-#[derive(IntoPyObject)]
-pub struct Gpu {
-    device: String,
-    tensors: usize,
-    idle_cache: usize,
-    fragmentation: usize,
-    /// As it is now, since it only grows.
-    context: usize,
-    has_other_processes: bool,
+dictionary! {
+    /// What the process had on a GPU, when torch's cache there was at its largest.
+    pub struct Gpu {
+        device: String,
+        tensors: usize,
+        idle_cache: usize,
+        fragmentation: usize,
+        /// As it is now, since it only grows.
+        context: usize,
+        has_other_processes: bool,
+    }
 }
 
 impl Gpu {

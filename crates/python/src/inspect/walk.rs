@@ -10,7 +10,9 @@ use torcharena_core::os::thread_exit::ParkOnExit;
 use torcharena_core::spill::CensusGuard;
 use torcharena_torch::object::to_python;
 
-use crate::cpython::{address, can_refer, class_name, each_referent, is_a, namespaces_of};
+use crate::cpython::{
+    address, can_refer, class_name, each_referent, interned, is_a, namespaces_of,
+};
 use crate::host::{self, Holder, host};
 use crate::reach::backward::grad_of;
 use crate::reach::{GraphNode, Graphs};
@@ -203,7 +205,7 @@ impl<'py> Walk<'py> {
 
     fn array_field(&self, object: &Bound<'py, PyAny>, field: usize) -> Option<Bound<'py, PyAny>> {
         let (_, fields) = self.array.as_ref().filter(|_| self.is_array(object))?;
-        fields[field].call_method1(pyo3::intern!(self.py, "__get__"), (object,)).ok()
+        fields[field].call_method1(interned!(self.py, "__get__"), (object,)).ok()
     }
 
     /// A node that Python code has a name for was seen as a plain object, so it is keyed apart.

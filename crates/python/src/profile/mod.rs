@@ -24,6 +24,7 @@ use torcharena_core::profile::{Source, Sum};
 use crate::cpython::CollectorPaused;
 use crate::host::host;
 
+pub use wrappers::prepare;
 pub use {
     ledger::{Contents, Coverage, Ledger, ledger_at_refusal},
     saved::Visited,
@@ -36,11 +37,6 @@ pub struct Attribution {
     pub ledger: Arc<Ledger>,
     /// What was alive as a profile began.
     pub before: Vec<(Device, Source, Sum)>,
-}
-
-pub fn prepare(py: Python<'_>) -> PyResult<()> {
-    wrappers::prepare(py)?;
-    state::prepare(py)
 }
 
 /// For a parent that is about to fork, so that its child need not look for them.

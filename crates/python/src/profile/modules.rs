@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::{mem, slice};
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyType, PyWeakrefReference};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use torcharena_core::profile::ModuleName;
@@ -159,10 +158,7 @@ fn watch(module: &Bound<'_, PyAny>) -> Option<Py<PyWeakrefReference>> {
         VERSION.fetch_add(1, Relaxed);
     }
 
-    static CALLBACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let py = module.py();
-    let make = || wrap_pyfunction!(module_has_died, py).map(|it| it.into_any().unbind());
-    let callback = CALLBACK.get_or_try_init(py, make).ok()?;
+    let callback = wrap_pyfunction!(module_has_died, module.py()).ok()?;
     PyWeakrefReference::new_with(module, callback).ok().map(Bound::unbind)
 }
 

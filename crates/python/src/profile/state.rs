@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use rustc_hash::FxHashMap;
 use torcharena_core::profile::{ModuleName, Role, Source};
 use torcharena_torch::tensor::Facts;
@@ -15,14 +14,8 @@ use crate::reach::backward::grad_of;
 use crate::reach::in_use::may_be_changing;
 use crate::reach::{Reach, attribute_dict, search};
 
-static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-
-pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
-    PARAMETER.import(py, "torch.nn", "Parameter").map(drop)
-}
-
 pub(super) fn is_parameter(object: &Bound<'_, PyAny>) -> bool {
-    PARAMETER.get(object.py()).is_some_and(|class| is_a(object, class))
+    is_a(object, &host(object.py()).parameter)
 }
 
 /// Each tensor comes with the module of the parameter that it belongs to.

@@ -19,7 +19,7 @@ pub(super) enum Call {
     Load,
 }
 
-pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
+pub fn prepare(py: Python<'_>) -> PyResult<()> {
     if CODE.get().is_none() {
         let module = host(py).module.bind(py).getattr("_wrapped_call_impl")?;
         let step = host(py).optimizer.bind(py).call_method1("profile_hook_step", (&module,))?;

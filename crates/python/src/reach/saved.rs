@@ -1,6 +1,5 @@
 //! What an autograd graph holds, as Python objects. No unpack hook runs.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyFunction, PyModule, PyString, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -9,7 +8,7 @@ use torcharena_torch::spill::Peeking;
 
 use super::backward;
 use super::in_use::may_be_changing;
-use crate::cpython::{CollectorPaused, address, can_refer, each_referent, is_a};
+use crate::cpython::{CollectorPaused, address, can_refer, each_referent, interned, is_a};
 use crate::host::{self, host};
 
 /// A node of an autograd graph, as libtorch and as Python know it.
@@ -69,7 +68,7 @@ impl<'py> Graphs<'py> {
             let all = saved
                 .cast::<PyTuple>()
                 .map_or_else(|_| vec![saved.clone()], |it| it.iter().collect());
-            let parts = [intern!(py, "data"), intern!(py, "unpack_hook")];
+            let parts = [interned!(py, "data"), interned!(py, "unpack_hook")];
             found.extend(
                 all.iter().flat_map(|saved| parts.map(|part| saved.getattr(part).ok())).flatten(),
             );

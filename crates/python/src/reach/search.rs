@@ -1,14 +1,13 @@
 //! Finds the tensors and handles in what the user passes. It runs none of the user's code.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFunction, PyType};
 use rustc_hash::FxHashSet;
 
 use super::backward::grad_of;
 use crate::cpython::{
-    self, CollectorPaused, address, can_refer, class_name, each_referent, instance_dict, is_a,
-    namespaces_of,
+    self, CollectorPaused, address, can_refer, class_name, each_referent, instance_dict, interned,
+    is_a, namespaces_of,
 };
 use crate::host::{self, host, is_container};
 
@@ -106,7 +105,7 @@ fn children_of<'py>(module: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
     let (py, attributes) = (module.py(), instance_dict(module)?);
     let get = |name| attributes.get_item(name).ok().flatten();
     let children =
-        get(intern!(py, "_actual_script_module")).or_else(|| get(intern!(py, "_modules")))?;
+        get(interned!(py, "_actual_script_module")).or_else(|| get(interned!(py, "_modules")))?;
     let scripted = (!children.is_instance_of::<PyDict>())
         .then(|| attribute_dict(&children, "_python_modules"));
     Some(scripted.flatten().map_or(children, Bound::into_any))
@@ -119,7 +118,7 @@ pub fn attribute_dict<'py>(object: &Bound<'py, PyAny>, name: &str) -> Option<Bou
 fn is_searchable(object: &Bound<'_, PyAny>) -> bool {
     let py = object.py();
     let is_dataclass = || {
-        let marker = intern!(py, "__dataclass_fields__");
+        let marker = interned!(py, "__dataclass_fields__");
         let declares = |class: Bound<'_, PyAny>| {
             instance_dict(&class).is_some_and(|it| it.contains(marker).unwrap_or(false))
         };

@@ -1,9 +1,10 @@
 //! Tensors to and from Python, for extension modules that use the Rust API.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use torch_sys::C_tensor;
 
 use crate::tensor::Native;
@@ -17,22 +18,23 @@ shim! {
 /// Fails unless Python's torch has the minor version that this module was compiled for. Another
 /// version's libraries may supply every symbol, and still lay their objects out differently.
 pub fn check_torch(py: Python<'_>) -> PyResult<()> {
-    static CHECKED: PyOnceLock<()> = PyOnceLock::new();
-    let check = || {
-        let mut built_for = [0; 2];
-        // SAFETY: it writes two numbers, and calls nothing in libtorch.
-        unsafe { ta_torch_version(&mut built_for) };
-        let [major, minor] = built_for;
-        let running: String = py.import("torch")?.getattr("__version__")?.extract()?;
-        if running.starts_with(&format!("{major}.{minor}.")) {
-            return Ok(());
-        }
-        Err(PyRuntimeError::new_err(format!(
+    static IS_CHECKED: AtomicBool = AtomicBool::new(false);
+    if IS_CHECKED.load(Relaxed) {
+        return Ok(());
+    }
+    let mut built_for = [0; 2];
+    // SAFETY: it writes two numbers, and calls nothing in libtorch.
+    unsafe { ta_torch_version(&mut built_for) };
+    let [major, minor] = built_for;
+    let running: String = py.import("torch")?.getattr("__version__")?.extract()?;
+    if !running.starts_with(&format!("{major}.{minor}.")) {
+        return Err(PyRuntimeError::new_err(format!(
             "this extension module was compiled for torch {major}.{minor}, but {running} is \
              running. Install torch {major}.{minor}, or a build of the module for this torch."
-        )))
-    };
-    CHECKED.get_or_try_init(py, check).copied()
+        )));
+    }
+    IS_CHECKED.store(true, Relaxed);
+    Ok(())
 }
 
 pub fn from_python(object: &Bound<'_, PyAny>) -> PyResult<tch::Tensor> {

@@ -65,7 +65,7 @@ pub(super) enum Lookup {
 /// Stands for every name, among the globals that a scope reads.
 pub(super) const ANY_NAME: &str = "*";
 
-impl Instruction<'_> {
+impl Instruction {
     /// The index in `co_names` of the global name that it reads, if it reads one.
     pub(super) fn global_read(&self) -> Option<usize> {
         match self.name {

@@ -1,10 +1,10 @@
 //! Knows a few functions and classes, by what a name refers to and not by how it is spelt.
 
 use std::cell::RefCell;
+use std::sync::OnceLock;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyModule};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -21,7 +21,7 @@ pub(super) enum Kind {
 }
 
 /// By address, with the object that keeps it from being reused.
-static KNOWN: PyOnceLock<FxHashMap<usize, (Kind, Py<PyAny>)>> = PyOnceLock::new();
+static KNOWN: OnceLock<FxHashMap<usize, (Kind, Py<PyAny>)>> = OnceLock::new();
 
 pub fn know_callees(py: Python<'_>, never_suppressing: &[Py<PyAny>]) -> PyResult<()> {
     let consumers = ["all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"];
@@ -33,7 +33,7 @@ pub fn know_callees(py: Python<'_>, never_suppressing: &[Py<PyAny>]) -> PyResult
         known.push((Kind::Consumes, builtins.getattr(name)?));
     }
     let by_address = |(kind, it): (Kind, Bound<PyAny>)| (address(&it), (kind, it.unbind()));
-    KNOWN.get_or_init(py, || known.into_iter().map(by_address).collect());
+    KNOWN.get_or_init(|| known.into_iter().map(by_address).collect());
     Ok(())
 }
 
@@ -100,5 +100,5 @@ fn kind_at(code: Code, namespaces: Namespaces, path: &[usize]) -> Option<Kind> {
         let members = instance_dict(object.cast::<PyModule>().ok()?)?;
         object = members.get_item(code.name(name)?).ok()??;
     }
-    Some(KNOWN.get(py)?.get(&address(&object))?.0)
+    Some(KNOWN.get()?.get(&address(&object))?.0)
 }

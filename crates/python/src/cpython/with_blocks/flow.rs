@@ -151,7 +151,7 @@ impl Flow {
     }
 }
 
-fn basic_blocks<'a, 'py>(all: &'a [Instruction<'py>]) -> Vec<&'a [Instruction<'py>]> {
+fn basic_blocks(all: &[Instruction]) -> Vec<&[Instruction]> {
     let mut is_target = vec![false; all.last().map_or(0, |last| last.end)];
     for target in all.iter().flat_map(|it| [it.jump, it.handler]).flatten() {
         is_target[all[target].start] = true;

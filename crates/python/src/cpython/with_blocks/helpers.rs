@@ -6,9 +6,9 @@
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFunction, PyModule, PyString, PyType, PyWeakrefReference};
-use pyo3::{ffi, intern};
 use rustc_hash::FxHashSet;
 use torcharena_core::thresholds::{HELPER_SEARCH_ALLOWANCE, HELPER_SEARCH_ALLOWANCE_PER_BLOCK};
 
@@ -17,6 +17,7 @@ use super::callees::Callees;
 use super::idioms::generator_is_consumed;
 use crate::cpython::code::Code;
 use crate::cpython::gil::CollectorPaused;
+use crate::cpython::interned;
 use crate::cpython::object::{address, can_refer, each_referent, instance_dict, reference_count};
 
 #[derive(Default)]
@@ -81,7 +82,7 @@ impl Helpers {
         let mut search =
             Search { namespace: address(namespace), references, read, functions: vec![] };
         // Without a `__name__` of its own, a namespace gives its classes that of `builtins`.
-        let module = text_at(namespace, intern!(namespace.py(), "__name__"));
+        let module = text_at(namespace, interned!(namespace.py(), "__name__"));
         let module = module.as_deref().unwrap_or("builtins");
         // SAFETY: the GIL is held.
         let builtins = unsafe { ffi::PyEval_GetBuiltins() } as usize;
@@ -136,7 +137,7 @@ fn may_hold_helpers(object: &Bound<'_, PyAny>, own_module: &str) -> bool {
     // SAFETY: a class keeps its dictionary alive, if it has one there.
     let members = unsafe { Borrowed::from_ptr_or_opt(class.py(), (*class.as_type_ptr()).tp_dict) };
     let module =
-        members.and_then(|it| text_at(&*it.cast().ok()?, intern!(class.py(), "__module__")));
+        members.and_then(|it| text_at(&*it.cast().ok()?, interned!(class.py(), "__module__")));
     module.is_some_and(|module| module == own_module)
 }
 

@@ -64,10 +64,7 @@ pub(super) fn manager_never_suppresses(callees: Callees, before: &[Instruction])
         && callees.is(path, Kind::NeverSuppresses)
 }
 
-fn manager_expression<'a, 'py>(
-    code: Code,
-    before: &'a [Instruction<'py>],
-) -> Option<&'a [Instruction<'py>]> {
+fn manager_expression<'a>(code: Code, before: &'a [Instruction]) -> Option<&'a [Instruction]> {
     // From 3.14, the statement copies the manager and looks up its methods itself.
     let end = before.iter().rposition(|it| matches!(it.name, "BEFORE_WITH" | "COPY"))?;
     let base = code.depth_at(before[end].start).checked_sub(1)?;
