@@ -9,6 +9,8 @@ MATRIX ?= 3.11/2.10/core 3.11/2.11/whole 3.11/2.12/core 3.11/2.13/core 3.11/2.14
 	3.11/2.15/whole 3.11/2.16/whole 3.12/2.16/core 3.13/2.16/core 3.14/2.16/core \
 	3.12/2.11/cuda 3.14/2.16/cuda
 INSTALLS ?= wheel sdist git
+# Arguments with which pytest chooses among the Python tests.
+TESTS ?=
 
 # torch-sys and PyO3 find torch and Python through these.
 export VIRTUAL_ENV := $(abspath $(VENV))
@@ -69,7 +71,7 @@ test-rust: $(VENV)/.dependencies
 	cargo test --locked --package compile_fail
 
 test-python: setup $(VENV)/.sparse_solve
-	$(PY) -m pytest -m "not slow"
+	$(PY) -m pytest -m "not slow" $(TESTS)
 
 # On a GPU if there is one, and otherwise on a test double of CUDA.
 test-cuda: setup
