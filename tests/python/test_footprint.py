@@ -63,12 +63,23 @@ def test_a_growing_tensor_leaves_no_holes_resident():
         # Pass by pass, so that the kernel has no time to map libraries' pages and drop them again.
         growth.forget_peak()
         with arena():
-            # Or the leak watch would take a census, whose memory is not the pool's.
             joined = keep(torch.cat([joined, mebibytes(3)]))
         peaks.append(growth.peak())
     peak, allowed = max(peaks), with_slack(stats().peak_bytes)
     assert peak < allowed, (peak, allowed)
     assert joined.min() == 1
+
+
+@isolated
+def test_the_leak_watch_gives_back_what_its_censuses_took():
+    # A census takes memory in proportion to the objects that it walks.
+    objects = [[] for _ in range(500_000)]
+    growth, kept = Growth(), []
+    for _ in range(40):
+        with arena():
+            kept.append(keep(mebibytes(4)))
+        assert growth.now() - stats().reserved_bytes < 8 * MIB
+    assert objects
 
 
 @pytest.mark.parametrize("seed", range(2))

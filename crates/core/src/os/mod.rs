@@ -20,3 +20,5 @@ pub mod thread_exit;
 pub mod threads;
 pub(crate) mod valgrind;
 pub mod wakeup;
+
+pub use memory::trim_malloc;

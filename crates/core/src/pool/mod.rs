@@ -153,7 +153,7 @@ pub fn make_way(bytes: usize) {
 pub fn trim() {
     cache::flush();
     heap::lock().with_spares().sweep(true);
-    crate::os::memory::trim_malloc();
+    crate::os::trim_malloc();
 }
 
 /// The bytes that the pool holds, in use or idle. No more of it than this is resident.

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use torcharena_core::leaks::Look;
 use torcharena_core::os::resident::resident_bytes;
+use torcharena_core::os::trim_malloc;
 use torcharena_core::{pager, pool};
 use torcharena_torch::cuda;
 
@@ -100,6 +101,8 @@ fn judge(py: Python<'_>, arena: &Arena, sign: Sign) -> PyResult<Next> {
     if site.has_warned.get() || site.is_judging.replace(true) {
         return Ok(Next::Wait);
     }
+    // So that no look counts the free pages in glibc's heap as growth.
+    trim_malloc();
     let alarm = Alarm {
         sign,
         arena: (&site.line).into(),
@@ -110,12 +113,13 @@ fn judge(py: Python<'_>, arena: &Arena, sign: Sign) -> PyResult<Next> {
         outside_pool: site.first_measure.get().map(|(_, bytes)| bytes).zip(outside_pool()),
     };
     let subject = if sign == Sign::Survivors { Subject::Site(site) } else { Subject::Process };
-    // The census needs memory of its own, which must not add to the program's peak.
+    // The census needs memory of its own, which must neither add to the program's peak nor stay.
     pool::make_way(32 << 20);
     let next = survey::take_fully(py, &subject).and_then(|findings| {
         let notes = site.notes.get_or_init(|| PyDict::new(py).unbind());
         callbacks(py).judge_watch(py, alarm, findings, notes.bind(py))
     });
+    trim_malloc();
     // A filter may have made an error of the warning.
     site.has_warned.set(!matches!(next, Ok(Next::Wait | Next::LookSoon)));
     site.is_judging.set(false);
