@@ -354,7 +354,7 @@ impl Tree {
         if self.nodes[index].is_forgotten() {
             index = self.skip_forgotten_ancestors(index);
         }
-        // ProcessGrowth to the path, turning the parent links round so that they lead back down.
+        // Climb to the path, turning the parent links round so that they lead back down.
         let mut below = ROOT;
         while !self.nodes[index].is_on_path() {
             let parent = self.skip_forgotten_ancestors(index);
