@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::refuge::{Failed, Refuge};
 use super::storage::{Buffer, Storage};
-use crate::budget::{Charge, Device, Payer, Reservation};
+use crate::budget::{Charge, Payer};
 use crate::pager;
 use crate::thresholds::SMALLEST_PINNED_PIECE;
 
@@ -48,10 +48,8 @@ impl<S: Storage> Pinned<S> {
                 return None;
             }
         }
-        let charge = |payer: Payer<'_>| {
-            let pay = || Reservation::new(payer, Device::CPU, total).map(|it| it.commit(payer));
-            (!payer.is_nobody()).then(pay).transpose()
-        };
+        let charge =
+            |payer: Payer<'_>| (!payer.is_nobody()).then(|| Charge::new(payer, total)).transpose();
         let _charge = S::with_payer(source, charge).ok()?;
         let mut pinned = Self { pieces: Vec::new(), refuge: refuge.clone(), _charge };
         for part in pinned_pieces(bytes) {

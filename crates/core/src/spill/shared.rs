@@ -13,22 +13,14 @@ use super::replica::Replica;
 use super::saved::{Departure, Spare, State};
 use super::storage::Storage;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Urgency {
-    /// The caller is about to wait for it.
-    Now,
-    /// It should run while the caller computes.
-    Ahead,
-}
-
 thread_local! {
-    /// Why this thread is allocating, if it is to bring a storage back.
-    static RESTORING: Cell<Option<Urgency>> = const { Cell::new(None) };
+    /// Whether this thread is allocating for a storage that nobody is waiting for yet.
+    static IS_READING_AHEAD: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Reading ahead is not worth moving anything else out.
 pub(super) fn is_reading_ahead() -> bool {
-    RESTORING.get() == Some(Urgency::Ahead)
+    IS_READING_AHEAD.get()
 }
 
 /// What a storage needs of its policy.
@@ -85,12 +77,12 @@ impl<S: Storage, K: Keeper<S>> Saved<S, K> {
         Ok(is_ready.then_some((locked.bytes, needed.is_some())))
     }
 
-    /// `None` if there is no memory for it.
-    pub(super) fn start_reading(self: &Arc<Self>, urgency: Urgency) -> Option<Result<(), Failed>> {
+    /// `None` if there is no memory for it. Unless it `is_ahead`, the caller is about to wait for it.
+    pub(super) fn start_reading(self: &Arc<Self>, is_ahead: bool) -> Option<Result<(), Failed>> {
         let bytes = self.lock().bytes;
-        let outer = RESTORING.replace(Some(urgency));
+        let outer = IS_READING_AHEAD.replace(is_ahead);
         let block = S::allocate(self.source, bytes);
-        RESTORING.set(outer);
+        IS_READING_AHEAD.set(outer);
         let (block, mut locked) = (block?, self.lock());
         Some(locked.state.start_reading(block, bytes, &mut locked.spare))
     }
