@@ -1,7 +1,7 @@
 //! Sets and reads the job's memory limit.
 
 use std::fs::{File, OpenOptions};
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::IntoRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
@@ -39,22 +39,16 @@ pub struct Paging {
 ///
 /// The first call must not run beside the loading of a library.
 pub fn install(switch: fn(bool)) -> Result<(), String> {
-    static ONCE: ForkSafeOnce = ForkSafeOnce::new();
-    static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
+    static ONCE: ForkSafeOnce<Result<(), String>> = ForkSafeOnce::new();
     fork::install();
     lock().switch = switch;
-    ONCE.call_once(|| _ = OUTCOME.set(guard::install().map_err(unpatchable)));
-    OUTCOME.get().cloned().unwrap_or(Ok(()))
+    ONCE.call_once(|| guard::install().map_err(unpatchable))
 }
 
 /// What a limit on the whole job needs besides [`install`].
 pub fn install_for_job() -> Result<(), String> {
-    static ONCE: ForkSafeOnce = ForkSafeOnce::new();
-    static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
-    ONCE.call_once(|| {
-        _ = OUTCOME.set(adoption::install().and_then(|()| malloc::install()).map_err(unpatchable))
-    });
-    OUTCOME.get().cloned().unwrap_or(Ok(()))
+    static ONCE: ForkSafeOnce<Result<(), String>> = ForkSafeOnce::new();
+    ONCE.call_once(|| adoption::install().and_then(|()| malloc::install()).map_err(unpatchable))
 }
 
 fn unpatchable(error: io::Error) -> String {
@@ -63,25 +57,20 @@ fn unpatchable(error: io::Error) -> String {
 
 /// Reads `2GiB`, `80%` or `auto`.
 pub fn parse_memory(text: &str) -> Result<usize, &'static str> {
-    let percent = match text.trim() {
-        text if text.eq_ignore_ascii_case("auto") => AUTO_PERCENT,
-        text => match parse_percent(text) {
-            Some(percent) => percent?,
-            None => return parse_size(text),
-        },
+    let percent = match parse_percent(text) {
+        Some(percent) => percent?,
+        None if text.trim().eq_ignore_ascii_case("auto") => AUTO_PERCENT,
+        None => return parse_size(text),
     };
-    Ok((allowed().ok_or("/proc does not say how much memory there is")? as f64 * percent / 100.0)
-        as usize)
+    let allowed = allowed().ok_or("/proc does not say how much memory there is")?;
+    Ok((allowed as f64 * percent / 100.0) as usize)
 }
 
 /// `None` unless it ends with a percent sign.
 pub fn parse_percent(text: &str) -> Option<Result<f64, &'static str>> {
     let number = text.trim().strip_suffix('%')?.trim_end().parse().ok();
-    Some(
-        number
-            .filter(|&it| it > 0.0 && it <= 100.0)
-            .ok_or("a percentage is above 0, and at most 100"),
-    )
+    let percent = number.filter(|&it| it > 0.0 && it <= 100.0);
+    Some(percent.ok_or("a percentage is above 0, and at most 100"))
 }
 
 /// What the container or the machine would let the job grow to.
@@ -115,9 +104,7 @@ pub fn join(path: Option<&Path>) -> io::Result<PathBuf> {
 }
 
 fn leave_open(file: File) -> PathBuf {
-    let path = format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd());
-    _ = file.into_raw_fd();
-    path.into()
+    format!("/proc/{}/fd/{}", process::id(), file.into_raw_fd()).into()
 }
 
 /// Changes the limit of the job that this process has joined, and returns the former settings.

@@ -3,9 +3,7 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::heap::{self, Heap};
 use crate::budget::{AccountsLocked, lock_accounts};
@@ -16,30 +14,24 @@ static SETTING_UP: Mutex<()> = Mutex::new(());
 
 /// A `Once` that `fork` waits for. With the standard one, the child of a `fork` in the middle of
 /// the work would wait for ever.
-pub struct ForkSafeOnce {
-    is_done: AtomicBool,
-}
+pub struct ForkSafeOnce<T = ()>(OnceLock<T>);
 
-impl ForkSafeOnce {
+impl<T: Clone> ForkSafeOnce<T> {
     pub const fn new() -> Self {
-        Self { is_done: AtomicBool::new(false) }
+        Self(OnceLock::new())
     }
 
-    /// `work` must not fork, nor run the work of another `ForkSafeOnce`.
+    /// Returns the first call's result. `work` must not fork, nor run the work of another
+    /// `ForkSafeOnce`.
     #[inline]
-    pub fn call_once(&self, work: impl FnOnce()) {
-        if !self.is_done.load(Acquire) {
-            self.run(work);
-        }
+    pub fn call_once(&self, work: impl FnOnce() -> T) -> T {
+        self.0.get().unwrap_or_else(|| self.run(work)).clone()
     }
 
     #[cold]
-    fn run(&self, work: impl FnOnce()) {
+    fn run(&self, work: impl FnOnce() -> T) -> &T {
         let _setting_up = lock_set_up();
-        if !self.is_done.load(Acquire) {
-            work();
-            self.is_done.store(true, Release);
-        }
+        self.0.get_or_init(work)
     }
 }
 
