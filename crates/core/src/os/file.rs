@@ -58,6 +58,16 @@ pub(crate) fn keeps_its_pages(file: &File) -> io::Result<bool> {
     }
 }
 
+/// Maps a file that holds one `T`, for processes to share. An error says `what` it should have been.
+pub fn map_shared<T>(file: &File, what: &str) -> io::Result<*mut T> {
+    if file.metadata()?.len() != size_of::<T>() as u64 {
+        return Err(io::Error::other(format!("it is not {what}")));
+    }
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new.
+    Ok(unsafe { mmap(ptr::null_mut(), size_of::<T>(), access, MapFlags::SHARED, file, 0) }?.cast())
+}
+
 /// # Safety
 /// The pages must be readable, and not change meanwhile.
 pub unsafe fn write(file: &File, offset: u64, pages: Range<usize>) -> io::Result<()> {

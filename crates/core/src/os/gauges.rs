@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::munmap;
 
+use super::file::map_shared;
 use super::process::at_every_fork;
 
 /// Bytes. Zeros are valid, as is anything that the other process may write.
@@ -62,15 +63,8 @@ pub fn show() -> io::Result<File> {
 
 impl GaugePage {
     pub fn map(file: &File) -> io::Result<Self> {
-        if file.metadata()?.len() != size_of::<Gauges>() as u64 {
-            return Err(io::Error::other("it is not a page of gauges"));
-        }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the mapping is new.
-        let page = unsafe {
-            mmap(ptr::null_mut(), size_of::<Gauges>(), access, MapFlags::SHARED, file, 0)
-        };
-        NonNull::new(page?.cast()).map(Self).ok_or(io::ErrorKind::Other.into())
+        let page = map_shared(file, "a page of gauges")?;
+        NonNull::new(page).map(Self).ok_or(io::ErrorKind::Other.into())
     }
 
     pub fn gauges(&self) -> &Gauges {

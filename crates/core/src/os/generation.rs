@@ -30,6 +30,6 @@ impl Generation {
 
 at_every_fork!(None, None, Some(advance));
 
-pub extern "C" fn advance() {
+extern "C" fn advance() {
     FORKS.fetch_add(1, Relaxed);
 }

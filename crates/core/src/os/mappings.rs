@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 
 use super::file;
-use super::memory::PAGE;
+use super::memory::{PAGE, outward};
 use super::pages::PageMap;
 use super::resident::{field, text_of};
 use crate::thresholds::LEAST_MAPPED_DATA;
@@ -112,7 +112,7 @@ pub fn resident_in_files(
     let (files, map) = (data_files(&text), PageMap::open().ok());
     let measure = |range: Range<usize>| {
         let file = files.get(files.partition_point(|it| it.range.end <= range.start))?;
-        let pages = range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE);
+        let pages = outward(&range, PAGE);
         let map = map.as_ref().filter(|_| file.range.contains(&range.start))?;
         Some((file.path.to_owned(), map.present_bytes(&pages).ok()?.min(range.len())))
     };

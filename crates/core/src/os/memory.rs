@@ -1,10 +1,12 @@
 //! Address space and pages, small and huge.
 
 use std::ops::Range;
-use std::ptr;
+use std::{io, ptr};
 
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap_anonymous, mremap_fixed, munmap};
+use rustix::mm::{
+    Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap_anonymous, mremap_fixed, munmap,
+};
 use rustix::process::{Resource, getrlimit};
 
 /// x86-64 has no other size.
@@ -13,6 +15,19 @@ pub const PAGE: usize = 4096;
 pub const FRAME: usize = 2 << 20;
 
 const NO_ACCESS: ProtFlags = ProtFlags::empty();
+
+/// The whole units that lie in `range`. It may be empty.
+#[inline]
+pub fn inward(range: &Range<usize>, unit: usize) -> Range<usize> {
+    let start = range.start.next_multiple_of(unit);
+    start..start.max(range.end / unit * unit)
+}
+
+/// The whole units that `range` touches.
+#[inline]
+pub fn outward(range: &Range<usize>, unit: usize) -> Range<usize> {
+    range.start / unit * unit..range.end.next_multiple_of(unit)
+}
 
 /// Reserves `len` bytes of inaccessible address space, at a multiple of `alignment`.
 pub fn reserve(len: usize, alignment: usize) -> Option<Range<usize>> {
@@ -50,7 +65,7 @@ pub unsafe fn commit(range: Range<usize>) -> bool {
     // SAFETY: the caller owns the range. Access is only widened, and the advice changes no
     // contents.
     unsafe {
-        advise(&range, libc::MADV_NOHUGEPAGE);
+        _ = advise(&range, Advice::LinuxNoHugepage);
         libc::mprotect(range.start as _, range.len(), libc::PROT_READ | libc::PROT_WRITE) == 0
     }
 }
@@ -71,7 +86,7 @@ pub unsafe fn decommit(range: Range<usize>) -> bool {
 /// The range must lie in a reservation of the caller's, and hold nothing that will be read again.
 pub unsafe fn purge(range: Range<usize>) -> bool {
     // SAFETY: the caller gives up the contents.
-    let discard = || unsafe { advise(&range, libc::MADV_DONTNEED) };
+    let discard = || unsafe { advise(&range, Advice::LinuxDontNeed).is_ok() };
     // SAFETY: unlocking changes neither contents nor access.
     let unlock = || unsafe { libc::munlock(range.start as _, range.len()) == 0 };
     // The kernel would round the end up.
@@ -138,7 +153,7 @@ pub fn trim_malloc() {
 
 /// # Safety
 /// The caller must be entitled to whatever the advice does to the range.
-unsafe fn advise(range: &Range<usize>, advice: libc::c_int) -> bool {
+pub(super) unsafe fn advise(range: &Range<usize>, advice: Advice) -> io::Result<()> {
     // SAFETY: passed on from the caller.
-    unsafe { libc::madvise(range.start as _, range.len(), advice) == 0 }
+    Ok(unsafe { madvise(range.start as _, range.len(), advice) }?)
 }

@@ -5,32 +5,25 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{ptr, slice};
 
+pub use rustix::mm::MprotectFlags as Access;
 use rustix::mm::{
-    Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous,
-    mprotect, mremap_fixed, munlock,
+    Advice, MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, mremap_fixed, munlock,
 };
 
-use super::memory::{self, FRAME, PAGE};
+use super::memory::{self, FRAME, PAGE, advise};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const IN_PLACE: MapFlags = MapFlags::PRIVATE.union(MapFlags::FIXED);
-
-#[derive(Clone, Copy)]
-pub enum Access {
-    None,
-    Read,
-    ReadWrite,
-}
 
 /// New zeroed memory, in huge pages where it is large enough. They fault and transfer far faster.
 pub fn map(len: usize) -> Option<usize> {
     let pages = memory::reserve(len, alignment(len))?;
     // SAFETY: the reservation is new, and ours.
     unsafe {
-        if protect(&pages, Access::ReadWrite).is_err() {
+        if protect(&pages, Access::READ | Access::WRITE).is_err() {
             memory::release(pages);
             return None;
         }
@@ -44,13 +37,8 @@ pub fn map(len: usize) -> Option<usize> {
 /// # Safety
 /// The range must be the caller's, who answers for any access that this forbids.
 pub unsafe fn protect(pages: &Range<usize>, access: Access) -> io::Result<()> {
-    let flags = match access {
-        Access::None => MprotectFlags::empty(),
-        Access::Read => MprotectFlags::READ,
-        Access::ReadWrite => MprotectFlags::READ | MprotectFlags::WRITE,
-    };
     // SAFETY: promised by the caller.
-    Ok(unsafe { mprotect(pages.start as _, pages.len(), flags) }?)
+    Ok(unsafe { mprotect(pages.start as _, pages.len(), access) }?)
 }
 
 /// Puts a private mapping of the file in the range's place, in one step.
@@ -135,13 +123,6 @@ pub fn populate(pages: &Range<usize>) {
     }
 }
 
-/// # Safety
-/// The caller must be entitled to whatever the advice does to the range.
-unsafe fn advise(pages: &Range<usize>, advice: Advice) -> io::Result<()> {
-    // SAFETY: passed on from the caller.
-    Ok(unsafe { madvise(pages.start as _, pages.len(), advice) }?)
-}
-
 /// This process's page tables. A sandbox may hide them.
 pub struct PageMap(File);
 
@@ -187,20 +168,5 @@ impl PageMap {
             (start..).step_by(PAGE).zip(&entries[..count]).for_each(|(page, &it)| visit(page, it));
         }
         Ok(())
-    }
-}
-
-/// The whole pages inside a range of bytes.
-pub fn inside(bytes: &Range<usize>) -> Range<usize> {
-    bytes.start.next_multiple_of(PAGE)..bytes.end / PAGE * PAGE
-}
-
-/// # Safety
-/// `source` must be readable, and as many bytes at `target` must be the caller's alone.
-pub unsafe fn copy(source: Range<usize>, target: usize) {
-    // SAFETY: promised by the caller.
-    unsafe {
-        let source = slice::from_raw_parts(source.start as *const u8, source.len());
-        slice::from_raw_parts_mut(target as *mut u8, source.len()).copy_from_slice(source);
     }
 }

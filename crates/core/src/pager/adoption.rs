@@ -15,7 +15,7 @@ use super::moves::Backing;
 use super::state::{Locked, Mapping, lock, smallest_block};
 use super::table::{Origin, State};
 use crate::os::memory::{self, PAGE};
-use crate::os::pages::{self, PageMap};
+use crate::os::pages::PageMap;
 use crate::os::{interpose, mappings};
 use crate::thresholds::{MOST_BLOCKS, MOST_DECLINED};
 
@@ -60,7 +60,7 @@ impl Locked {
     /// `is_freed_here` says that [`free`](super::free) will be called with the first address.
     pub(super) fn adopt(&mut self, bytes: &Range<usize>, is_freed_here: bool) {
         let Some(limit) = self.limit() else { return };
-        let pages = pages::inside(bytes);
+        let pages = memory::inward(bytes, PAGE);
         let is_new =
             || self.table.overlapping(&pages).next().is_none() && self.table.len() < MOST_BLOCKS;
         if bytes.len() < smallest_block(limit) || pages.is_empty() || !is_new() {

@@ -64,9 +64,7 @@ impl Pager {
         }
         if self.table.sums().inherited > 0 && self.job.is_some_and(|it| it.0.has_paged()) {
             let mut blocks = self.table.furthest(self.forecast.now()).map(|it| it.1);
-            if let Some(block) =
-                blocks.find(|block| block.is_inherited && !guard::is_in_use(&block.pages))
-            {
+            if let Some(block) = blocks.find(|it| it.is_inherited && !guard::is_in_use(&it.pages)) {
                 return Some(block);
             }
         }

@@ -51,8 +51,10 @@ pub struct History {
 }
 
 impl Forecast {
-    pub const fn new() -> Self {
-        Self { log: Vec::new(), count: 0, cursor: None, misses: 0, now: 0, period: 0 }
+    pub fn new() -> Self {
+        // So that the log never grows in the middle of an allocation. Only what is used takes memory.
+        let log = Vec::with_capacity(LOGGED_USES);
+        Self { log, count: 0, cursor: None, misses: 0, now: 0, period: 0 }
     }
 
     pub fn now(&self) -> u64 {
@@ -144,11 +146,6 @@ impl Forecast {
             None => self.log.push(event),
         }
         self.count += 1;
-    }
-
-    /// So that the log never grows in the middle of an allocation. Only what is used takes memory.
-    pub fn reserve(&mut self) {
-        self.log.reserve_exact(LOGGED_USES - self.log.len());
     }
 
     fn event(&self, position: u64) -> Option<&Event> {

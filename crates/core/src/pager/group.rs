@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+#[derive(Default)]
 pub struct Group {
     /// The largest number for none.
     pub limit: usize,
@@ -21,17 +22,8 @@ pub struct Group {
 
 impl Group {
     pub fn new(limit: usize, auto: usize, folder: Option<PathBuf>) -> Self {
-        let (live, wanted, moved) = Default::default();
-        Self {
-            limit,
-            auto,
-            folder,
-            is_open: true.into(),
-            live,
-            ceiling: limit.into(),
-            wanted,
-            moved,
-        }
+        let (is_open, ceiling) = (true.into(), limit.into());
+        Self { limit, auto, folder, is_open, ceiling, ..Self::default() }
     }
 
     pub fn is_open(&self) -> bool {

@@ -15,9 +15,8 @@ use std::time::Duration;
 use std::{io, process, ptr};
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-use crate::os::resident;
+use crate::os::{file, resident};
 use crate::thresholds::{
     MEMBER_SILENCE, SAMPLE_COST_SHARE, SAMPLE_PERIOD, YOUNG_PROCESS, YOUNG_SAMPLE_COST_SHARE,
 };
@@ -85,15 +84,8 @@ impl Job {
     }
 
     pub fn map(file: &File) -> io::Result<&'static Self> {
-        if file.metadata()?.len() != size_of::<Self>() as u64 {
-            return Err(io::Error::other("it is not the table of a job"));
-        }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the file is as long as the table, any bytes are valid, and it is never unmapped.
-        let job = unsafe {
-            &*mmap(ptr::null_mut(), size_of::<Self>(), access, MapFlags::SHARED, file, 0)?
-                .cast::<Self>()
-        };
+        let job = unsafe { &*file::map_shared::<Self>(file, "the table of a job")? };
         _ = job.root.compare_exchange(0, process::id(), SeqCst, SeqCst);
         Ok(job)
     }
@@ -181,9 +173,8 @@ impl Job {
                 (Some(member), Some(usage))
                     if member.is_reporting() || process == process::id() =>
                 {
-                    member
-                        .discount
-                        .store(usage.resident.saturating_sub(usage.proportional), SeqCst);
+                    let discount = usage.resident.saturating_sub(usage.proportional);
+                    member.discount.store(discount, SeqCst);
                 }
                 (_, usage) => strangers += usage.map_or(0, |usage| usage.proportional),
             }

@@ -4,10 +4,9 @@
 //! file alone keeps the rule that makes that safe: what is behind a block is replaced only under a
 //! barrier, and only by the same bytes.
 
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
+use std::{io, ptr, thread};
 
 use super::disk::Extent;
 use super::guard::Barrier;
@@ -114,7 +113,7 @@ pub unsafe fn move_out(
 unsafe fn reopen(pages: Range<usize>) -> bool {
     // SAFETY: the caller owns them.
     unsafe {
-        let is_open = pages::protect(&pages, Access::ReadWrite).is_ok();
+        let is_open = pages::protect(&pages, Access::READ | Access::WRITE).is_ok();
         if !is_open {
             memory::release(pages);
         }
@@ -148,10 +147,9 @@ pub unsafe fn bring_in(
     way: Way,
     spare: Option<usize>,
 ) -> Backing {
-    let source = match (way, backing) {
-        (Way::Map, _) => None,
-        (Way::Read, Backing::Extent(extent)) => Some(Some(&**extent)),
-        _ => Some(None),
+    let extent = match backing {
+        Backing::Extent(extent) if way == Way::Read => Some(&**extent),
+        _ => None,
     };
     // Moving them first shows that they are one mapping, or the move over the block could fail
     // halfway.
@@ -160,12 +158,12 @@ pub unsafe fn bring_in(
         let spare = start..start + pages.len();
         (pages::take_pages(&spare), memory::release(spare)).0
     });
-    if let Some(source) = source
+    if way != Way::Map
         && let Some(copy) = reused.or_else(|| pages::map(pages.len()))
     {
         // SAFETY: passed on from the caller, and the copy is ours.
         unsafe {
-            if replace_by_copy(pages, source, copy).is_some() {
+            if replace_by_copy(pages, extent, copy).is_some() {
                 return Backing::Memory;
             }
             memory::release(copy..copy + pages.len());
@@ -185,7 +183,8 @@ unsafe fn replace_by_copy(
         extent.map(|extent| extent.read(0, copy..copy + pages.len())).transpose().ok()?;
         let _barrier = Barrier::raise(pages).ok()??;
         for run in if extent.is_some() { changed_runs(pages) } else { vec![pages.clone()] } {
-            pages::copy(run.clone(), copy + (run.start - pages.start));
+            let target = copy + (run.start - pages.start);
+            ptr::copy_nonoverlapping(run.start as *const u8, target as *mut u8, run.len());
         }
         pages::move_over(pages, copy).ok()
     }

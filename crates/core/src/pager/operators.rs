@@ -44,9 +44,9 @@ pub unsafe fn adopt(operands: &[Operand]) {
         return;
     }
     let mut pager = lock();
-    operands
-        .iter()
-        .for_each(|it| pager.adopt(&(it.address..it.address + it.bytes), it.is_freed_here));
+    for operand in operands {
+        pager.adopt(&(operand.address..operand.address + operand.bytes), operand.is_freed_here);
+    }
 }
 
 /// An operator starts on this thread.
@@ -72,11 +72,8 @@ pub unsafe fn enter_operator(name: *const c_char, operands: &[Operand]) {
             capacity = capacity.min(pager.room_for(block).capacity);
             has_list |= operand.is_in_list;
             let kind = if operand.is_written { Use::Write } else { Use::Read };
-            uses.push((
-                (block.pages.start, block.id),
-                (name as usize).wrapping_add(place << 20) as Signature,
-                kind,
-            ));
+            let signature = (name as usize).wrapping_add(place << 20) as Signature;
+            uses.push(((block.pages.start, block.id), signature, kind));
         }
     }
     // One that takes lists, such as an optimizer's, goes through them an item at a time.

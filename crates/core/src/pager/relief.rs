@@ -85,8 +85,7 @@ impl Locked {
             || anothers().find(|it| !guard::is_in_use(&it.pages)).map(|it| it.pages.start);
         let Some(start) = victim.or_else(last_resort) else { return Ok(false) };
         match self.move_out(start) {
-            Ok(()) => Ok(true),
-            Err(Stay::InUse) => Ok(true),
+            Ok(()) | Err(Stay::InUse) => Ok(true),
             Err(Stay::Failed(cause)) => Err(cause),
         }
     }
@@ -136,11 +135,8 @@ impl Locked {
             self.spares.release(usize::MAX);
             if need <= room.capacity {
                 self.overflowed_at = Some(self.forecast.now());
-                let has_helped = self.relieve(
-                    &Scope::Job,
-                    room.free.unsigned_abs(),
-                    start + PATIENCE_FOR_THREADS,
-                );
+                let deadline = start + PATIENCE_FOR_THREADS;
+                let has_helped = self.relieve(&Scope::Job, room.free.unsigned_abs(), deadline);
                 if has_helped.map_err(|cause| self.failure(&cause))? || self.wait_for_others(start)
                 {
                     continue;

@@ -76,40 +76,37 @@ impl Locked {
     /// The block must be out, and have room. While a `fork` is waiting, it stays.
     pub fn bring_in(&mut self, start: usize, purpose: Use) {
         let Some(block) = self.table.get(start).filter(|_| !self.is_forking) else { return };
-        let (pages, backing, strays) = (block.pages.clone(), block.backing.clone(), block.counted);
+        let (len, strays) = (block.pages.len(), block.counted);
         // One that lasts for less than a pass is about to be freed, and new memory can then be
         // reused.
         let is_lasting = purpose == Use::Read && !self.forecast.is_of_this_pass(&block.history);
         // A copy beside the pages that are here already would take their room twice.
-        let way =
-            if is_lasting || strays > pages.len() / 8 || matches!(backing, Backing::MappedFile) {
-                Way::Map
-            } else {
-                Way::Read
-            };
-        self.table.change(start, |it| (it.state, it.counted) = (State::Entering, pages.len()));
-        if let Backing::Extent(_) = backing {
-            self.count(|totals| &totals.read, pages.len() - strays);
+        let way = match block.backing {
+            Backing::MappedFile => Way::Map,
+            _ if is_lasting || strays > len / 8 => Way::Map,
+            _ => Way::Read,
+        };
+        if let Backing::Extent(_) = block.backing {
+            self.count(|totals| &totals.read, len - strays);
         }
-        self.transfer_in(start, way);
+        self.transfer_in(start, way, len);
     }
 
     /// For a block that is in as a mapping, and about to be written to. It needs room for a copy.
     pub fn copy_in(&mut self, start: usize) {
         let is_ready = |block: &&Block| block.state == State::In && !self.is_forking;
-        let Some(len) = self.table.get(start).filter(is_ready).map(|it| it.pages.len()) else {
-            return;
-        };
-        self.table.change(start, |it| (it.state, it.counted) = (State::Entering, 2 * len));
-        self.transfer_in(start, Way::Copy);
+        if let Some(block) = self.table.get(start).filter(is_ready) {
+            self.transfer_in(start, Way::Copy, 2 * block.pages.len());
+        }
     }
 
-    fn transfer_in(&mut self, start: usize, way: Way) {
-        let Some((pages, backing)) =
-            self.table.get(start).map(|it| (it.pages.clone(), it.backing.clone()))
-        else {
-            return;
-        };
+    /// The block counts for this many bytes while it moves.
+    fn transfer_in(&mut self, start: usize, way: Way, counted: usize) {
+        let entering = self.table.change(start, |block| {
+            (block.state, block.counted) = (State::Entering, counted);
+            (block.pages.clone(), block.backing.clone())
+        });
+        let Some((pages, backing)) = entering else { return };
         let spare =
             (way != Way::Map).then(|| self.spares.take(pages.len())).flatten().map(|it| it.start);
         self.fit_spares();

@@ -47,10 +47,8 @@ pub fn margin(limit: usize) -> usize {
 
 impl Pager {
     pub fn scopes(&self) -> impl Iterator<Item = Scope> {
-        self.limit()
-            .map(|_| Scope::Job)
-            .into_iter()
-            .chain(self.groups.iter().cloned().map(Scope::Arena))
+        let arenas = self.groups.iter().cloned().map(Scope::Arena);
+        self.limit().map(|_| Scope::Job).into_iter().chain(arenas)
     }
 
     /// The least of those of the limits that apply to a block.
@@ -69,10 +67,8 @@ impl Pager {
                 let capacity = group.ceiling.load(Relaxed).min(self.share_of_auto(group));
                 let capacity = capacity.min(Room::ENDLESS.capacity);
                 let strays = if self.limit().is_some() { 0 } else { sums.stray };
-                Room {
-                    free: capacity as isize - (group.live.load(Relaxed) + strays) as isize,
-                    capacity,
-                }
+                let taken = group.live.load(Relaxed) + strays;
+                Room { free: capacity as isize - taken as isize, capacity }
             }
             (Scope::Job, None) => Room::ENDLESS,
             (Scope::Job, Some(limit)) => {
@@ -105,10 +101,8 @@ impl Pager {
             let blocks = sums.counted - sums.missing + self.spares.bytes - self.spares.missing;
             // Any part of a block that is moving may be resident.
             let least = total.saturating_sub(blocks);
-            self.gauge.fixed = self
-                .gauge
-                .fixed
-                .clamp(least, (total + sums.moving).saturating_sub(blocks).max(least));
+            let most = (total + sums.moving).saturating_sub(blocks).max(least);
+            self.gauge.fixed = self.gauge.fixed.clamp(least, most);
         }
         let gauge = &mut self.gauge;
         (gauge.at, gauge.surveyed) = (now, gauge.surveyed.min(gauge.fixed));

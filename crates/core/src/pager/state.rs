@@ -79,13 +79,11 @@ pub struct Gauge {
 impl Pager {
     fn new() -> Self {
         let now = Instant::now();
-        let mut forecast = Forecast::new();
-        forecast.reserve();
         Self {
             table: Table::default(),
             spares: Spares::default(),
-            forecast,
-            files: Files::new(),
+            forecast: Forecast::new(),
+            files: Files::default(),
             job: None,
             groups: Vec::new(),
             mappings: Vec::new(),

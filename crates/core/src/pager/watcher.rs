@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::group::Group;
-use super::guard::Brake;
+use super::guard::Barrier;
 use super::moves::Backing;
 use super::published;
 use super::room::{Scope, margin};
@@ -153,7 +153,7 @@ fn stop_and_evict(pager: &mut Locked, scopes: &[Scope], growth: usize) {
     let (start, out) = (Instant::now(), pager.table.blocks().filter(|it| it.state == State::Out));
     let out: Vec<_> = out.map(|block| block.pages.clone()).collect();
     // SAFETY: no block is freed while we hold the lock, and we hold it until the brake is off.
-    let brake = unsafe { Brake::apply(&out) };
+    let brake = unsafe { Barrier::brake(&out) };
     pager.is_held = true;
     pager.survey();
     if pager.table.sums().stray > 0 {

@@ -32,8 +32,9 @@ fn entry(address: usize) -> u8 {
     KINDS.get(address / CHUNK).map_or(FOREIGN, |kind| kind.load(Relaxed))
 }
 
+/// Whether the address is that of one of the pool's smallest blocks. It takes no lock.
 #[inline]
-pub(super) fn is_small(address: usize) -> bool {
+pub(crate) fn is_small(address: usize) -> bool {
     entry(address) == Kind::Slabs as u8
 }
 

@@ -23,6 +23,7 @@ use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
+pub(crate) use chunks::is_small;
 pub use fork::ForkSafeOnce;
 use slabs::{ALIGNMENT, MAX_SMALL, Slab};
 
@@ -121,12 +122,6 @@ pub unsafe fn with_charge<R>(block: usize, work: impl FnOnce(&Charge) -> R) -> O
         return Some(work(unsafe { &*large::tag(block) }));
     }
     heap::lock().system_tags.get(&block).map(work)
-}
-
-/// Whether the address is that of one of the pool's smallest blocks. It takes no lock.
-#[inline]
-pub fn is_small(block: usize) -> bool {
-    chunks::is_small(block)
 }
 
 /// Fills memory that is new or freed with NaNs, if that check is on.

@@ -2,20 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::os::memory::PAGE;
+use crate::os::memory::{PAGE, inward};
 
 pub(super) type Range = std::ops::Range<usize>;
-
-/// The whole units that lie in `range`. It may be empty.
-pub(super) fn inward(range: &Range, unit: usize) -> Range {
-    let start = range.start.next_multiple_of(unit);
-    start..start.max(range.end / unit * unit)
-}
-
-/// The whole units that `range` touches.
-pub(super) fn outward(range: &Range, unit: usize) -> Range {
-    range.start / unit * unit..range.end.next_multiple_of(unit)
-}
 
 /// What two ranges share. It may be empty.
 pub(super) fn overlap(left: &Range, right: &Range) -> Range {

@@ -6,9 +6,9 @@ use std::mem;
 
 use super::chunks::{self, CHUNK, Kind};
 use super::frames::Frames;
-use super::ranges::{Range, Ranges, inward, outward, overlap};
+use super::ranges::{Range, Ranges, overlap};
 use super::slabs::SLAB;
-use crate::os::memory::{self, FRAME, PAGE};
+use crate::os::memory::{self, FRAME, PAGE, inward, outward};
 use crate::thresholds::LARGEST_RESERVATION;
 
 pub(super) struct Spans {

@@ -66,15 +66,13 @@ impl Table {
         if self.rows.len() >= self.prune_at {
             self.prune();
         }
-        let (made, backward_passes, traits) =
-            (self.clock + 1, self.backward_passes, Traits::default());
         let id = self.blocks.insert(Block {
             source,
             bytes,
             birth_time: None,
-            made,
-            backward_passes,
-            traits,
+            made: self.clock + 1,
+            backward_passes: self.backward_passes,
+            traits: Traits::default(),
         });
         self.move_in(id);
         id

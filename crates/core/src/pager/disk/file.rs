@@ -17,6 +17,7 @@ use crate::os::{file, pages};
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// The files that take new extents: one for each folder that has been named, and one for none.
+#[derive(Default)]
 pub struct Files(Vec<(Option<PathBuf>, Arc<PageFile>)>);
 
 struct PageFile {
@@ -35,10 +36,6 @@ pub struct Extent {
 }
 
 impl Files {
-    pub const fn new() -> Self {
-        Self(Vec::new())
-    }
-
     pub fn take(&mut self, folder: Option<&Path>, len: usize) -> Result<Extent, String> {
         let file = match self.0.iter().find(|it| it.0.as_deref() == folder) {
             Some((_, file)) => file.clone(),

@@ -22,58 +22,43 @@ pub fn is_in_use(pages: &Range<usize>) -> bool {
     IN_CALLS.overlaps(pages) || REGISTERED.overlaps(pages)
 }
 
-/// While it lives, the pages can be read and do not change.
+/// While it lives, its pages do not change.
 pub struct Barrier {
-    stop: Stop,
+    listed: Option<Listed>,
+    restricted: Vec<Range<usize>>,
 }
 
 impl Barrier {
-    /// `None` if the pages are in use.
+    /// The pages can still be read. `None` if they are in use.
     ///
     /// # Safety
     /// The pages must stay mapped for as long as it lives, and be for reading and writing.
     pub unsafe fn raise(pages: &Range<usize>) -> io::Result<Option<Self>> {
-        let Some(mut stop) = Stop::around(pages) else { return Ok(None) };
+        let Some(mut barrier) = Self::around(pages) else { return Ok(None) };
         // SAFETY: passed on from the caller.
-        Ok(unsafe { stop.restrict(pages, Access::Read) }?.then_some(Self { stop }))
+        Ok(unsafe { barrier.restrict(pages, Access::READ) }?.then_some(barrier))
     }
 
     /// Has readers wait too. Says whether they will.
     pub fn close(&self) -> bool {
         // SAFETY: the range is listed, and no call is using it.
-        self.stop
-            .restricted
-            .iter()
-            .all(|pages| unsafe { pages::protect(pages, Access::None) }.is_ok())
+        self.restricted.iter().all(|it| unsafe { pages::protect(it, Access::empty()) }.is_ok())
     }
-}
 
-/// While it lives, no other thread can touch these blocks, and so none can bring their pages in.
-pub struct Brake {
-    _stop: Stop,
-}
-
-impl Brake {
-    /// They are in rising order. It leaves out those that are in use.
+    /// No other thread can touch these blocks, and so none can bring their pages in. They are in
+    /// rising order. It leaves out those that are in use.
     ///
     /// # Safety
-    /// As for [`Barrier::raise`].
-    pub unsafe fn apply(blocks: &[Range<usize>]) -> Option<Self> {
-        let mut stop = Stop::around(&(blocks.first()?.start..blocks.last()?.end))?;
+    /// As for [`Self::raise`].
+    pub unsafe fn brake(blocks: &[Range<usize>]) -> Option<Self> {
+        let mut barrier = Self::around(&(blocks.first()?.start..blocks.last()?.end))?;
         for pages in blocks {
             // SAFETY: passed on from the caller.
-            _ = unsafe { stop.restrict(pages, Access::None) };
+            _ = unsafe { barrier.restrict(pages, Access::empty()) };
         }
-        Some(Self { _stop: stop })
+        Some(barrier)
     }
-}
 
-struct Stop {
-    listed: Option<Listed>,
-    restricted: Vec<Range<usize>>,
-}
-
-impl Stop {
     fn around(range: &Range<usize>) -> Option<Self> {
         Some(Self { listed: Some(BARRIERS.add(range)?), restricted: Vec::new() })
     }
@@ -89,13 +74,13 @@ impl Stop {
     }
 }
 
-impl Drop for Stop {
+impl Drop for Barrier {
     fn drop(&mut self) {
         for pages in &self.restricted {
             // Under `ulimit -d`, another thread may have taken the room for a moment.
             for _ in 0..1000 {
                 // SAFETY: this is the access that they had.
-                if unsafe { pages::protect(pages, Access::ReadWrite) }.is_ok() {
+                if unsafe { pages::protect(pages, Access::READ | Access::WRITE) }.is_ok() {
                     break;
                 }
                 thread::sleep(A_MOMENT);

@@ -12,7 +12,7 @@ mod ranges;
 
 use std::io;
 
-pub(super) use barrier::{Barrier, Brake, is_in_use};
+pub(super) use barrier::{Barrier, is_in_use};
 pub(super) use ranges::{Listed, Ranges};
 
 use crate::os::interpose;

@@ -13,11 +13,11 @@ use std::ops::{Index, IndexMut};
 use super::chunks::Kind;
 use super::frames::Frames;
 use super::large;
-use super::ranges::{Range, outward, overlap};
+use super::ranges::{Range, overlap};
 use super::slabs::{SLAB, Slabs};
 use super::spans::Spans;
 use super::sparse::Sparse;
-use crate::os::memory::{self, FRAME, MoveError};
+use crate::os::memory::{self, FRAME, MoveError, outward};
 use crate::thresholds::{
     DECLINES_TO_GROW, MOST_SWEEPS_PUT_OFF, RECENT_SPANS, SMALLEST_SPARSE_SPAN,
 };
