@@ -9,45 +9,14 @@ const CPU_FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
 const CPU_LONG: (Kind, Device) = (Kind::Int64, Device::Cpu);
 const NONE: Option<&tch::Tensor> = None;
 
-/// Turns an argument of ours into tch's.
-trait Lower {
-    type Raw;
-    fn lower(self) -> Self::Raw;
+#[inline]
+fn raw<'a>(tensor: &'a Tensor<'_>) -> &'a tch::Tensor {
+    &tensor.owner.raw
 }
 
-impl<'a> Lower for &'a Tensor<'_> {
-    type Raw = &'a tch::Tensor;
-    fn lower(self) -> Self::Raw {
-        &self.owner.raw
-    }
+fn raws<'a>(tensors: &[&'a Tensor<'_>]) -> Vec<&'a tch::Tensor> {
+    tensors.iter().copied().map(raw).collect()
 }
-
-impl<'a> Lower for Option<&'a Tensor<'_>> {
-    type Raw = Option<&'a tch::Tensor>;
-    fn lower(self) -> Self::Raw {
-        self.map(Lower::lower)
-    }
-}
-
-impl<'a> Lower for &[&'a Tensor<'_>] {
-    type Raw = Vec<&'a tch::Tensor>;
-    fn lower(self) -> Self::Raw {
-        self.iter().map(|tensor| tensor.lower()).collect()
-    }
-}
-
-macro_rules! unchanged {
-    ($($plain:ty),*) => {$(
-        impl<'a> Lower for $plain {
-            type Raw = Self;
-            fn lower(self) -> Self {
-                self
-            }
-        }
-    )*};
-}
-
-unchanged!(i64, f64, bool, Kind, Device, &'a [i64]);
 
 macro_rules! constructors {
     ($($doc:literal $name:ident($($argument:ident: $kind:ty),*) = $raw:ident($($passed:expr),*);)*) => {
@@ -55,7 +24,6 @@ macro_rules! constructors {
             #[doc = $doc]
             #[inline]
             pub fn $name(&self, $($argument: $kind),*) -> Result<Tensor<'scope>> {
-                $(let $argument = $argument.lower();)*
                 Ok(self.adopt(tch::Tensor::$raw($($passed),*)?))
             }
         )*}
@@ -70,7 +38,6 @@ macro_rules! operations {
             #[doc = $doc]
             #[inline]
             pub fn $name(&self, $($argument: $kind),*) -> Result<Self> {
-                $(let $argument = $argument.lower();)*
                 Ok(self.sibling(self.owner.raw.$raw($($passed),*)?))
             }
         )*}
@@ -78,12 +45,12 @@ macro_rules! operations {
 }
 
 macro_rules! in_place {
-    ($($doc:literal $name:ident($($argument:ident: $kind:ty),*) = $raw:ident;)*) => {
+    ($($doc:literal $name:ident($($argument:ident: $kind:ty),*) = $raw:ident($passed:expr);)*) => {
         impl Tensor<'_> {$(
             #[doc = $doc]
             #[inline]
             pub fn $name(&mut self, $($argument: $kind),*) -> Result<()> {
-                self.owner.raw.$raw($($argument.lower()),*).map(drop).map_err(Into::into)
+                self.owner.raw.$raw($passed).map(drop).map_err(Into::into)
             }
         )*}
     };
@@ -102,10 +69,10 @@ constructors! {
     "`i64`, uniform from 0 up to but not including `end`."
         randint(end: i64, shape: &[i64]) = f_randint(end, shape, CPU_LONG);
     "A random order of `arange(end)`." randperm(end: i64) = f_randperm(end, CPU_LONG);
-    "Joins tensors along a dimension." cat(parts: &[&Tensor<'_>], dim: i64) = f_cat(&parts, dim);
-    "Joins tensors along a new dimension." stack(parts: &[&Tensor<'_>], dim: i64) = f_stack(&parts, dim);
+    "Joins tensors along a dimension." cat(parts: &[&Tensor<'_>], dim: i64) = f_cat(&raws(parts), dim);
+    "Joins tensors along a new dimension." stack(parts: &[&Tensor<'_>], dim: i64) = f_stack(&raws(parts), dim);
     "The rows of `weight` at `indices`."
-        embedding(weight: &Tensor<'_>, indices: &Tensor<'_>) = f_embedding(weight, indices, -1, false, false);
+        embedding(weight: &Tensor<'_>, indices: &Tensor<'_>) = f_embedding(raw(weight), raw(indices), -1, false, false);
 }
 
 operations! {
@@ -118,11 +85,11 @@ operations! {
     "Zeros of the same shape, type and device." zeros_like() = f_zeros_like();
 
     // Arithmetic
-    "`self + other`" add(other: &Tensor<'_>) = f_add(other);
-    "`self - other`" sub(other: &Tensor<'_>) = f_sub(other);
-    "`self * other`" mul(other: &Tensor<'_>) = f_mul(other);
-    "`self / other`, in floating point." div(other: &Tensor<'_>) = f_div(other);
-    "`self / other`, rounded down. An integer zero is an error." floor_div(other: &Tensor<'_>) = f_floor_divide(other);
+    "`self + other`" add(other: &Tensor<'_>) = f_add(raw(other));
+    "`self - other`" sub(other: &Tensor<'_>) = f_sub(raw(other));
+    "`self * other`" mul(other: &Tensor<'_>) = f_mul(raw(other));
+    "`self / other`, in floating point." div(other: &Tensor<'_>) = f_div(raw(other));
+    "`self / other`, rounded down. An integer zero is an error." floor_div(other: &Tensor<'_>) = f_floor_divide(raw(other));
     "`self + value`" add_scalar(value: f64) = f_add_scalar(value);
     "`self * value`" mul_scalar(value: f64) = f_mul_scalar(value);
     "`self / value`" div_scalar(value: f64) = f_div_scalar(value);
@@ -135,19 +102,19 @@ operations! {
     "Sines." sin() = f_sin();
     "Cosines." cos() = f_cos();
     "Limits each element to a range." clamp(min: f64, max: f64) = f_clamp(min, max);
-    "`self == other`, by element." eq(other: &Tensor<'_>) = f_eq_tensor(other);
-    "`self < other`, by element." lt(other: &Tensor<'_>) = f_lt_tensor(other);
-    "`self > other`, by element." gt(other: &Tensor<'_>) = f_gt_tensor(other);
+    "`self == other`, by element." eq(other: &Tensor<'_>) = f_eq_tensor(raw(other));
+    "`self < other`, by element." lt(other: &Tensor<'_>) = f_lt_tensor(raw(other));
+    "`self > other`, by element." gt(other: &Tensor<'_>) = f_gt_tensor(raw(other));
 
     // Layers
-    "The matrix product, batched and broadcast." matmul(other: &Tensor<'_>) = f_matmul(other);
-    "`self @ weight.T + bias`" linear(weight: &Tensor<'_>, bias: Option<&Tensor<'_>>) = f_linear(weight, bias);
+    "The matrix product, batched and broadcast." matmul(other: &Tensor<'_>) = f_matmul(raw(other));
+    "`self @ weight.T + bias`" linear(weight: &Tensor<'_>, bias: Option<&Tensor<'_>>) = f_linear(raw(weight), bias.map(raw));
     "Convolution over the last dimension."
         conv1d(weight: &Tensor<'_>, bias: Option<&Tensor<'_>>, stride: i64, padding: i64)
-        = f_conv1d(weight, bias, stride, padding, 1, 1);
+        = f_conv1d(raw(weight), bias.map(raw), stride, padding, 1, 1);
     "Convolution over the last two dimensions."
         conv2d(weight: &Tensor<'_>, bias: Option<&Tensor<'_>>, stride: i64, padding: i64)
-        = f_conv2d(weight, bias, [stride; 2], [padding; 2], [1; 2], 1);
+        = f_conv2d(raw(weight), bias.map(raw), [stride; 2], [padding; 2], [1; 2], 1);
     "The maximum of each square window."
         max_pool2d(size: i64, stride: i64, padding: i64) = f_max_pool2d([size; 2], [stride; 2], [padding; 2], [1; 2], false);
     "The mean of each square window."
@@ -157,7 +124,7 @@ operations! {
         adaptive_avg_pool2d(height: i64, width: i64) = f_adaptive_avg_pool2d([height, width]);
     "Normalises over the last dimensions, which have `shape`."
         layer_norm(shape: &[i64], weight: Option<&Tensor<'_>>, bias: Option<&Tensor<'_>>)
-        = f_layer_norm(shape, weight, bias, 1e-5, false);
+        = f_layer_norm(shape, weight.map(raw), bias.map(raw), 1e-5, false);
     "In training, zeroes a share of the elements and scales up the rest."
         dropout(share: f64, is_training: bool) = f_dropout(share, is_training);
 
@@ -183,10 +150,10 @@ operations! {
 
     // Indexing
     "The slices at `indices` along a dimension."
-        index_select(dim: i64, indices: &Tensor<'_>) = f_index_select(dim, indices);
+        index_select(dim: i64, indices: &Tensor<'_>) = f_index_select(dim, raw(indices));
     "One element along a dimension for each of `indices`."
-        gather(dim: i64, indices: &Tensor<'_>) = f_gather(dim, indices, false);
-    "A copy with `value` where `mask` is true." masked_fill(mask: &Tensor<'_>, value: f64) = f_masked_fill(mask, value);
+        gather(dim: i64, indices: &Tensor<'_>) = f_gather(dim, raw(indices), false);
+    "A copy with `value` where `mask` is true." masked_fill(mask: &Tensor<'_>, value: f64) = f_masked_fill(raw(mask), value);
     "A copy with zeros above a diagonal." tril(diagonal: i64) = f_tril(diagonal);
 
     // Views
@@ -202,16 +169,16 @@ operations! {
 
     // Losses
     "The mean cross-entropy of logits, for class indices."
-        cross_entropy(classes: &Tensor<'_>) = f_cross_entropy_loss(classes, NONE, Mean, -100, 0.0);
+        cross_entropy(classes: &Tensor<'_>) = f_cross_entropy_loss(raw(classes), NONE, Mean, -100, 0.0);
     "The mean binary cross-entropy of logits."
-        binary_cross_entropy(targets: &Tensor<'_>) = f_binary_cross_entropy_with_logits(targets, NONE, NONE, Mean);
-    "The mean squared error." mse(targets: &Tensor<'_>) = f_mse_loss(targets, Mean);
+        binary_cross_entropy(targets: &Tensor<'_>) = f_binary_cross_entropy_with_logits(raw(targets), NONE, NONE, Mean);
+    "The mean squared error." mse(targets: &Tensor<'_>) = f_mse_loss(raw(targets), Mean);
 }
 
 in_place! {
-    "Sets every element." fill(value: f64) = f_fill_;
-    "Copies `source` in, broadcasting it." assign(source: &Tensor<'_>) = f_copy_;
-    "`self += other`" add_in_place(other: &Tensor<'_>) = f_add_;
-    "`self -= other`" sub_in_place(other: &Tensor<'_>) = f_sub_;
-    "`self *= other`" mul_in_place(other: &Tensor<'_>) = f_mul_;
+    "Sets every element." fill(value: f64) = f_fill_(value);
+    "Copies `source` in, broadcasting it." assign(source: &Tensor<'_>) = f_copy_(raw(source));
+    "`self += other`" add_in_place(other: &Tensor<'_>) = f_add_(raw(other));
+    "`self -= other`" sub_in_place(other: &Tensor<'_>) = f_sub_(raw(other));
+    "`self *= other`" mul_in_place(other: &Tensor<'_>) = f_mul_(raw(other));
 }
