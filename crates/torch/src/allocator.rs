@@ -1,13 +1,13 @@
 //! Puts the pager and the pool in front of libtorch's CPU allocator, and the gate in front of its
 //! CUDA allocator.
 
+use std::env;
 use std::ffi::{CStr, c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
-use std::{env, panic};
 
-use crate::message::lend;
+use crate::message::{caught, lend};
 use crate::patch::{PATCHER, Patcher};
 use crate::router::Refused;
 
@@ -106,18 +106,17 @@ impl<R: Router> Callbacks<R> {
                 })
             })
         };
-        panic::catch_unwind(attempt).map_or(ptr::null_mut(), |block| block as *mut c_void)
+        caught(attempt).map_or(ptr::null_mut(), |block| block as *mut c_void)
     }
 
     extern "C" fn is_limited() -> bool {
         let has_limit = || R::with_payer(|payer| payer.may_refuse());
-        pager::is_limited() || panic::catch_unwind(has_limit).unwrap_or(false)
+        pager::is_limited() || caught(has_limit).unwrap_or(false)
     }
 
     extern "C" fn elaborate(account: AccountId, device: Device) -> *const c_char {
         let account = Some(account).filter(|it| !it.is_blank());
-        let text = panic::catch_unwind(|| R::elaborate(account, device)).ok().flatten();
-        text.map_or(ptr::null(), |text| lend(&text))
+        caught(|| R::elaborate(account, device)).flatten().map_or(ptr::null(), |text| lend(&text))
     }
 }
 
@@ -129,6 +128,5 @@ fn unpin(bytes: usize) -> bool {
 
 unsafe extern "C" fn free(block: *mut c_void) -> bool {
     // SAFETY: libtorch frees each block once. If the pool fails, the block leaks.
-    panic::catch_unwind(|| unsafe { pager::free(block as usize) || pool::free(block as usize) })
-        .unwrap_or(true)
+    caught(|| unsafe { pager::free(block as usize) || pool::free(block as usize) }).unwrap_or(true)
 }

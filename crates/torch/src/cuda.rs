@@ -3,7 +3,6 @@
 use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
 use torcharena_core::budget::{Device, Failure, Payer, Reservation, by_address};
@@ -11,6 +10,7 @@ use torcharena_core::os::imports::Imports;
 use torcharena_core::spill::LastResort;
 
 use crate::card;
+use crate::message::caught;
 use crate::patch::{PATCHER, Patcher};
 use crate::router::{Refused, Router};
 
@@ -97,8 +97,7 @@ impl<R: Router> Callbacks<R> {
                 outcome.map_err(|failure| refused.fill::<R>(payer, (device, bytes), failure)).ok()
             })
         };
-        let reservation = catch_unwind(AssertUnwindSafe(attempt)).ok().flatten();
-        reservation.map(|reservation| reserved.write(reservation)).is_some()
+        caught(attempt).flatten().map(|reservation| reserved.write(reservation)).is_some()
     }
 
     /// # Safety
@@ -116,13 +115,14 @@ impl<R: Router> Callbacks<R> {
                 Ok(true) => return Some(()),
                 Ok(false) => {
                     let text = explain_full_card(payer, device, bytes, &message)?;
-                    refused.fill_for_full_card::<R>(payer, (device, bytes), text);
+                    refused.fill::<R>(payer, (device, bytes), Failure::NoRoom(text));
+                    refused.device = device;
                 }
                 Err(failure) => refused.fill::<R>(payer, (device, bytes), failure),
             }
             None
         };
-        catch_unwind(AssertUnwindSafe(|| R::with_payer(attempt))).is_ok_and(|it| it.is_some())
+        caught(|| R::with_payer(attempt)).flatten().is_some()
     }
 
     /// # Safety
@@ -130,7 +130,7 @@ impl<R: Router> Callbacks<R> {
     unsafe extern "C" fn settle(reserved: *mut Reservation, block: usize, deleter: usize) {
         // SAFETY: promised by the caller.
         let reservation = unsafe { reserved.read() };
-        drop(catch_unwind(AssertUnwindSafe(|| {
+        caught(|| {
             if block != 0 {
                 // The payer is looked up again, since torch may have run Python code meanwhile.
                 let charge = match reservation.is_private() {
@@ -139,7 +139,7 @@ impl<R: Router> Callbacks<R> {
                 };
                 by_address::insert(block, charge, deleter);
             }
-        })));
+        });
     }
 }
 
@@ -186,5 +186,5 @@ fn current_device() -> Option<Device> {
 }
 
 extern "C" fn forget(block: usize) -> usize {
-    catch_unwind(|| by_address::remove(block)).ok().flatten().unwrap_or(0)
+    caught(|| by_address::remove(block)).flatten().unwrap_or(0)
 }

@@ -1,7 +1,8 @@
-//! Error text on its way into and out of the shim.
+//! Failures on their way into and out of the shim.
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// The text of a C++ exception.
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +17,12 @@ pub(super) unsafe fn checked(message: *const c_char) -> Result<(), Thrown> {
     }
     // SAFETY: promised by the caller.
     Err(Thrown(unsafe { CStr::from_ptr(message) }.to_string_lossy().into_owned()))
+}
+
+/// `None` if `work` panics, which must not unwind into the shim.
+#[inline]
+pub(super) fn caught<R>(work: impl FnOnce() -> R) -> Option<R> {
+    catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
 /// Lends the shim a message to throw. It is valid until this thread lends the next one.

@@ -1,11 +1,11 @@
 //! Connects libtorch's operators to the pager.
 
 use std::ffi::c_char;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 
 use torcharena_core::pager::{self, Operand};
 
+use crate::message::caught;
 use crate::tensor::Native;
 
 shim! {
@@ -62,8 +62,4 @@ unsafe extern "C" fn enter(name: *const c_char, first: *const Operand, count: us
 
 extern "C" fn leave() {
     caught(pager::leave_operator);
-}
-
-fn caught(work: impl FnOnce()) {
-    drop(catch_unwind(AssertUnwindSafe(work)));
 }

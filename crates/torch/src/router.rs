@@ -27,21 +27,11 @@ pub(super) struct Refused {
     message: *const c_char,
     /// Stays zero unless it was a limit that refused.
     account: AccountId,
-    device: Device,
+    pub(super) device: Device,
     is_failed_copy: bool,
 }
 
 impl Refused {
-    pub(super) fn fill_for_full_card<R: Router>(
-        &mut self,
-        payer: Payer<'_>,
-        request: (Device, usize),
-        text: String,
-    ) {
-        self.fill::<R>(payer, request, Failure::NoRoom(text));
-        self.device = request.0;
-    }
-
     #[cold]
     pub(super) fn fill<R: Router>(
         &mut self,

@@ -10,7 +10,6 @@ use torcharena_core::{pager, pool};
 shim! {
     fn ta_tensor_facts(tensor: Native<'_>) -> Facts<'_>;
     fn ta_is_grad_enabled() -> bool;
-    fn ta_storage_facts(storage: *const c_void) -> Facts<'static>;
     fn ta_dtype_name(dtype: i32) -> *const c_char;
 }
 
@@ -98,15 +97,6 @@ impl Facts<'_> {
 
     pub fn is_storage_unshared(&self) -> bool {
         self.storage_users == 1
-    }
-
-    /// Only the facts about a storage are filled in.
-    ///
-    /// # Safety
-    /// `storage` must point to a `c10::Storage` that outlives the result.
-    pub unsafe fn of_storage(storage: *const c_void) -> Self {
-        // SAFETY: promised by the caller.
-        unsafe { ta_storage_facts(storage) }
     }
 
     /// Runs `work` on what the storage is charged to, if anything. It may be under a lock.

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 
 use torch_sys::C_tensor;
 
-use crate::message::{Thrown, checked, lend};
+use crate::message::{Thrown, caught, checked, lend};
 use crate::tensor::Native;
 
 type Kernel = unsafe extern "C" fn(
@@ -98,7 +98,7 @@ unsafe extern "C" fn kernel<D: Differentiable, const FORWARD: bool>(
 
 unsafe extern "C" fn drop_state<D>(state: *mut c_void) {
     // SAFETY: the shim drops the box from `apply` once.
-    let state = AssertUnwindSafe(unsafe { Box::from_raw(state.cast::<D>()) });
+    let state = unsafe { Box::from_raw(state.cast::<D>()) };
     // The panic hook has already reported it, and a C++ destructor has nowhere to send it.
-    drop(panic::catch_unwind(move || drop(state)));
+    caught(|| drop(state));
 }

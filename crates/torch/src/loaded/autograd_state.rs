@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::prelude::*;
 
 use super::graph::Edge;
+use crate::message::caught;
 use crate::tensor::Native;
 
 shim! {
@@ -47,7 +47,7 @@ pub fn is_in_backward() -> bool {
 pub unsafe fn each_saved<F: FnMut(Native<'_>)>(_py: Python<'_>, edge: &Edge, mut visit: F) {
     unsafe extern "C" fn forward<F: FnMut(Native<'_>)>(visit: *mut c_void, tensor: Native<'_>) {
         // SAFETY: the shim passes the closure back during the call that it was given to.
-        drop(catch_unwind(AssertUnwindSafe(|| unsafe { (*visit.cast::<F>())(tensor) })));
+        caught(|| unsafe { (*visit.cast::<F>())(tensor) });
     }
     // SAFETY: a node's id is its address, and the edge keeps it alive. The caller promises the
     // rest.

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_void};
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 
+use crate::message::{Thrown, caught, checked};
 use crate::tensor::{Facts, Native};
 
 /// Sets a Python error about a subject. The shim calls it with the GIL held.
@@ -12,6 +13,7 @@ pub type Raise = unsafe extern "C" fn(subject: *const c_void);
 
 shim! {
     fn ta_to_python(tensor: Native<'_>) -> *mut PyObject;
+    fn ta_storage_facts(storage: *const c_void) -> Facts<'static>;
     fn ta_entomb(object: *mut PyObject, successor: *mut PyObject, raise: Raise, pin_storage: bool, wait: Option<extern "C" fn()>) -> *const c_char;
 }
 
@@ -27,11 +29,13 @@ pub unsafe fn native_of<'a>(object: *mut PyObject) -> Native<'a> {
     unsafe { Native::new(object.add(1).cast()) }
 }
 
+/// Only the facts about a storage are filled in.
+///
 /// # Safety
 /// `object` must be a `torch.UntypedStorage` that outlives `'a`.
 pub unsafe fn storage_facts<'a>(object: *mut PyObject) -> Facts<'a> {
     // SAFETY: tombstone.cpp asserts that the storage follows the object's header.
-    unsafe { Facts::of_storage(object.add(1).cast()) }
+    unsafe { ta_storage_facts(object.add(1).cast()) }
 }
 
 /// A tensor object that is being born or is dying, so its reference count must not change.
@@ -64,11 +68,11 @@ pub unsafe fn entomb(
     raise: Raise,
     pin_storage: bool,
     may_race: bool,
-) -> Result<(), crate::Thrown> {
+) -> Result<(), Thrown> {
     extern "C" fn wait_for_others() {
-        drop(std::panic::catch_unwind(torcharena_core::os::threads::let_others_run));
+        caught(torcharena_core::os::threads::let_others_run);
     }
     let wait = may_race.then_some(wait_for_others as extern "C" fn());
     // SAFETY: promised by the caller.
-    unsafe { crate::message::checked(ta_entomb(object, successor, raise, pin_storage, wait)) }
+    unsafe { checked(ta_entomb(object, successor, raise, pin_storage, wait)) }
 }

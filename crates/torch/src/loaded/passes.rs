@@ -1,13 +1,12 @@
 //! Hears of every backward pass, whether Python, TorchScript or C++ starts it.
 
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::slice;
 
 use super::graph::Edge;
 use super::object::Raise;
-use crate::message::{Thrown, checked};
+use crate::message::{Thrown, caught, checked};
 use crate::patch::{PATCHER, Patcher};
 
 /// Both run on the thread that starts the pass, without the GIL.
@@ -47,10 +46,10 @@ unsafe extern "C" fn begin<P: AroundPass>(
 ) -> bool {
     // SAFETY: the shim passes this many live edges.
     let roots = unsafe { slice::from_raw_parts(roots, count).iter().map(|&it| Edge::copy_of(it)) };
-    match catch_unwind(AssertUnwindSafe(|| P::begin(roots.collect()))) {
-        Ok(Err(Refused)) => return false,
-        Ok(Ok(Some(pass))) => *note = Box::into_raw(Box::new(pass)).cast(),
-        Ok(Ok(None)) | Err(_) => {}
+    match caught(|| P::begin(roots.collect())) {
+        Some(Err(Refused)) => return false,
+        Some(Ok(Some(pass))) => *note = Box::into_raw(Box::new(pass)).cast(),
+        Some(Ok(None)) | None => {}
     }
     true
 }
@@ -59,7 +58,7 @@ unsafe extern "C" fn end<P: AroundPass>(note: *mut c_void) {
     if !note.is_null() {
         // SAFETY: `begin` boxed it, and the shim gives it back once.
         let pass = unsafe { Box::from_raw(note.cast::<P>()) };
-        drop(catch_unwind(AssertUnwindSafe(|| pass.end())));
+        caught(|| pass.end());
     }
 }
 

@@ -6,7 +6,6 @@ pub(super) mod storage;
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
 use std::marker::PhantomData;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::{io, ptr};
@@ -19,7 +18,7 @@ use torcharena_core::spill::{self, Spillers, Unavailable};
 use self::storage::Storage;
 use crate::allocator::Router;
 use crate::cuda;
-use crate::message::lend;
+use crate::message::{caught, lend};
 use crate::patch::{PATCHER, Patcher};
 use crate::tensor::Native;
 
@@ -179,10 +178,6 @@ fn with_spiller<R>(
     let mut spillers = observers.iter().flatten().filter_map(as_spiller).chain(of_process);
     let spiller = spillers.find(|it| it.wants(device, facts.storage_bytes))?;
     Some(work(spiller, device, facts.storage))
-}
-
-fn caught<R>(work: impl FnOnce() -> R) -> Option<R> {
-    catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
 extern "C" fn holds_gil() -> bool {
