@@ -27,9 +27,7 @@ def sigterm_has_arrived() -> None:
 
 
 def survivors(found: native.Finding) -> Group:
-    if is_leak_at_the_end(found):
-        return Group.of(found, "leak", remedy(found))
-    return Group.of(found, "state" if found.is_state else "live")
+    return Group.of(found, "leak", remedy(found)) if is_leak_at_the_end(found) else Group.of(found)
 
 
 def check_for_leaks(block: Any) -> None:

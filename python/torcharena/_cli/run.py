@@ -137,11 +137,13 @@ def _become_python(program: list[str], settings: Settings) -> NoReturn:
 
 def _limit(flags: list[str]) -> str | dict[str, str] | None:
     """What `arena` takes, from each `SIZE` or `DEVICE=SIZE`. A device's last one counts."""
+    from .. import _native
+
     sizes = [flag for flag in flags if "=" not in flag]
     pairs = (flag.split("=", 1) for flag in flags if "=" in flag)
     named = {device.strip(): size for device, size in pairs}
     for limit in (*sizes, named):
-        checks.check_limit(limit)
+        _native.parse_limit(limit)
     if not named:
         return sizes[-1] if sizes else None
     return {device: size for size in sizes for device in ("cpu", "cuda")} | named

@@ -16,8 +16,6 @@ from IPython.display import display
 from .._api import arena, keep
 from .detach import without_graphs
 
-__all__ = ["hold", "prepare", "register", "shown", "take"]
-
 _MARK = "%%arena "
 _CALL = "get_ipython().run_cell_magic('arena', "
 # How a cell reaches this module, with no name added to the user's namespace.

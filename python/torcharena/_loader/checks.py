@@ -36,13 +36,6 @@ def check_without_torch() -> None:
         raise ImportError("torcharena needs the GIL. Use a Python that is not free-threaded.")
 
 
-def check_limit(limit: object) -> None:
-    """Raises what `arena(limit=limit)` would. Reading sizes needs neither torch nor an adapter."""
-    from .. import _native
-
-    _native.parse_limit(limit)
-
-
 def check() -> None:
     """Imports torch, and raises `ImportError` with the remedy if no adapter can suit it."""
     check_without_torch()

@@ -58,9 +58,9 @@ class Group:
     process: str | None = None
 
     @classmethod
-    def of(cls, found: native.Finding, kind: Kind, remedy: str | None = None) -> Self:
+    def of(cls, found: native.Finding, kind: Kind | None = None, remedy: str | None = None) -> Self:
         return cls(
-            kind=kind,
+            kind=kind or ("state" if found.is_state else "live"),
             born=found.born,
             holder=str(found.holder) if found.holder else None,
             count=found.count,

@@ -101,7 +101,7 @@ class Report(Contents):
             **({"job": _plain(self._job.json_fields())} if self._job else {}),
             "advice": _plain(self.advice),
             "groups": _plain(self.groups),
-            "arenas": [_plain(vars(row)) for row in self.arenas],
+            "arenas": _plain(self.arenas),
             "timeline": [{"seconds": time, "bytes": size} for time, size in self.timeline],
             "peak": _plain(self.peak),
         }

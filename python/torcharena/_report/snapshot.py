@@ -21,7 +21,7 @@ class Snapshot(Report):
     def of_census(
         cls, census: tuple[list[native.Finding], native.StorageIds], unseen: dict[str, int]
     ) -> Self:
-        report = cls.of("torcharena: live tensors", map(_group, census[0]), unseen=unseen)
+        report = cls.of("torcharena: live tensors", map(Group.of, census[0]), unseen=unseen)
         return replace(report, _census=census, _outcome="alive")
 
     def __sub__(self, earlier: Report) -> Report:
@@ -36,10 +36,6 @@ class Snapshot(Report):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_census": None}
-
-
-def _group(found: native.Finding) -> Group:
-    return Group.of(found, "state" if found.is_state else "live")
 
 
 def _added(before: list[native.Finding], now: list[native.Finding]) -> Iterator[Group]:
@@ -58,7 +54,7 @@ def _added(before: list[native.Finding], now: list[native.Finding]) -> Iterator[
         place, figures = (found.device, found.pattern), _figures(found, old, new)
         added, lost[place] = figures - lost[place], lost[place] - figures
         if added["bytes"] or added["nodes"] or added["unmeasured"]:
-            group, pinned = _group(found), min(added["pinned_bytes"], added["bytes"])
+            group, pinned = Group.of(found), min(added["pinned_bytes"], added["bytes"])
             yield replace(
                 group,
                 count=max(added["count"], min(added["unmeasured"], found.count), 1),

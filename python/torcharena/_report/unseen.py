@@ -48,7 +48,7 @@ def leak(device: str, sample: Sample) -> Group | None:
     return Group(
         kind="leak",
         born=only.born if only else None,
-        holder=Group.of(only, "leak").holder if only else HOLDER,
+        holder=Group.of(only).holder if only else HOLDER,
         count=only.count if only else 1,
         direct_bytes=sample.sizes[device],
         remedy=REMEDY,

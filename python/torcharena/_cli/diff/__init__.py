@@ -23,10 +23,10 @@ def main(old_file: str, new_file: str, fail_over: str | None) -> int:
         _write(sys.stderr, [f"torcharena: {error}"])
         return USAGE_EXIT_CODE
     if exceeded:
-        devices = " and ".join(exceeded)
-        _write(sys.stderr, [f"torcharena: the peak on {devices} grew by more than {threshold}."])
+        where = " and ".join(exceeded)
+        _write(sys.stderr, [f"torcharena: the peak on {where} grew by more than {threshold.text}."])
         return GROWTH_EXIT_CODE
-    _write(sys.stdout, ["", f"No peak grew by more than {threshold}."])
+    _write(sys.stdout, ["", f"No peak grew by more than {threshold.text}."])
     return 0
 
 

@@ -34,9 +34,6 @@ class Threshold:
         except ValueError as error:
             raise ValueError(f"{usage}. {str(error).removeprefix('limit=')}.") from None
 
-    def __str__(self) -> str:
-        return self.text
-
     def _allowed(self, before: int) -> Fraction:
         return self.bytes + before * self.percent / 100
 
