@@ -50,7 +50,7 @@ impl ArenaObject {
         let mut options = Options {
             name: name.map(arguments::name).transpose()?.map(Rc::from),
             limit: limit.map(limit::limit).transpose()?.unwrap_or_default(),
-            spill: super::spill::spill(spill)?,
+            spill: arguments::spill(spill)?,
             policy: arguments::policy(release)?,
             free_graphs: arguments::flag("free_graphs", free_graphs)?,
             dry_run: arguments::flag("dry_run", dry_run)?,
@@ -106,12 +106,12 @@ impl ArenaObject {
     fn __exit__(
         slf: &Bound<'_, Self>,
         _class: &Bound<'_, PyAny>,
-        error: &Bound<'_, PyAny>,
+        error: Option<&Bound<'_, PyAny>>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let _parking = ParkOnExit::new();
-        let (py, error) = (slf.py(), Some(error).filter(|error| !error.is_none()));
-        if let Some((error, arena)) = error.zip(error.and_then(|_| slf.get().0.arena(py)))
+        let (py, _parking) = (slf.py(), ParkOnExit::new());
+        if let Some(error) = error
+            && let Some(arena) = slf.get().0.arena(py)
             && is_out_of_memory(error)
         {
             drop(trace::advise(&arena, error));

@@ -1,10 +1,14 @@
 //! Reads arguments, with errors that name them.
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use pyo3::exceptions::{PyOSError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyString};
+use torcharena_core::pager;
 
-use crate::arenas::Policy;
+use crate::arenas::{Policy, Spill};
 
 /// An argument that was given, even as `None`.
 pub(super) struct Given<'py>(pub(super) Option<Bound<'py, PyAny>>);
@@ -61,4 +65,30 @@ pub(super) fn policy(Given(value): Given) -> PyResult<Policy> {
             Err(PyValueError::new_err(format!("release must be {CHOICES}, not {}", value.repr()?)))
         }
     }
+}
+
+/// `None` and `False` both mean no spilling.
+pub(super) fn spill(value: Option<&Bound<'_, PyAny>>) -> PyResult<Option<Spill>> {
+    let Some(value) = value else { return Ok(None) };
+    if let Ok(flag) = value.cast::<PyBool>() {
+        return Ok(flag.is_true().then_some(Spill { folder: None }));
+    }
+    let path = folder("spill", "True, False or a folder", value, pager::usable_folder)?;
+    Ok(Some(Spill { folder: Some(path.into()) }))
+}
+
+pub(super) fn folder(
+    name: &str,
+    expected: &str,
+    value: &Bound<'_, PyAny>,
+    check: fn(&Path) -> io::Result<PathBuf>,
+) -> PyResult<PathBuf> {
+    let path: PathBuf = value.extract().map_err(|_| wrong_type(name, expected, value))?;
+    check(&path).or_else(|error| {
+        let text = format!("{name}={} is not a folder that takes a file: {error}", value.repr()?);
+        Err(match PyErr::from(error).get_type(value.py()) {
+            class if class.is_subclass_of::<PyOSError>()? => PyErr::from_type(class, text),
+            _ => PyOSError::new_err(text),
+        })
+    })
 }

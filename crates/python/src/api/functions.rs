@@ -12,8 +12,6 @@ use crate::blocks::members;
 use crate::cpython::{self, address, dictionary};
 use crate::hooks::{Feature, require};
 use crate::host::{self, ReleaseRecord, SourceLine};
-use crate::limits::covers::Inheritance;
-use crate::limits::payer;
 use crate::owners::{self, Handle, threads};
 use crate::reach::{Reach, search};
 use crate::release as releasing;
@@ -78,12 +76,6 @@ pub fn kept_bytes(device: &Bound<'_, PyAny>) -> PyResult<usize> {
     Ok(Total::on(limit::device(device)?).kept())
 }
 
-/// The limits for a thread or a job that is started here, as a value for the context's variable.
-#[pyfunction]
-pub fn inheritance() -> Option<Inheritance> {
-    payer::inheritance()
-}
-
 #[pyfunction]
 pub fn trim(py: Python<'_>) -> PyResult<()> {
     let _call = threads::begin_call(py)?;
@@ -108,11 +100,6 @@ pub fn tensors_in<'py>(obj: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
 #[pyfunction]
 pub fn release_record(tensor: &Bound<'_, PyAny>) -> Option<ReleaseRecord> {
     releasing::record_of(tensor.py(), address(tensor))
-}
-
-#[pyfunction]
-pub fn warn_on_use(tensor: &Bound<'_, PyAny>, text: &str) -> PyResult<()> {
-    releasing::warn_on_use(tensor, text)
 }
 
 #[pyfunction]

@@ -8,7 +8,7 @@ use torcharena_torch::weak_storage::WeakStorage;
 use crate::arenas::samples;
 use crate::hooks::{Feature, require};
 use crate::host::{Finding, RootVariable};
-use crate::inspect::{self, Extent, Subject, watch};
+use crate::inspect::{self, Extent, Subject};
 use crate::owners::threads;
 use crate::profile;
 
@@ -43,24 +43,9 @@ pub fn paths_to(
 }
 
 #[pyfunction]
-pub fn outside_pool() -> Option<isize> {
-    watch::outside_pool()
-}
-
-#[pyfunction]
-pub fn schedule_census(births: u64) {
-    samples::schedule(births);
-}
-
-#[pyfunction]
 pub fn listen_for_model_use(py: Python<'_>) -> PyResult<u64> {
     profile::prepare(py)?;
     Ok(samples::listen_for_model_use())
-}
-
-#[pyfunction]
-pub fn first_model_use() -> Option<u64> {
-    samples::first_model_use()
 }
 
 /// The objects of `roots` that are still alive, by name.

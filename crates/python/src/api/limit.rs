@@ -46,13 +46,9 @@ pub(super) fn limit(value: &Bound<'_, PyAny>) -> PyResult<Limits> {
 
 /// `0.8` for "80%".
 fn share(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Option<f64>> {
-    let percent =
-        value.cast::<PyString>().ok().and_then(|it| pager::parse_percent(&it.to_string_lossy()));
-    percent
-        .map(|it| {
-            it.map(|percent| percent / 100.0).or_else(|reason| not_a_size(name, value, reason))
-        })
-        .transpose()
+    let Ok(text) = value.cast::<PyString>() else { return Ok(None) };
+    let Some(percent) = pager::parse_percent(&text.to_string_lossy()) else { return Ok(None) };
+    percent.map(|it| Some(it / 100.0)).or_else(|reason| not_a_size(name, value, reason))
 }
 
 fn share_of_cpu(share: f64) -> PyResult<usize> {

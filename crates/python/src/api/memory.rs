@@ -8,8 +8,7 @@ use pyo3::types::PyString;
 use torcharena_core::pager;
 use torcharena_torch::paging::adopt_tensor;
 
-use super::arguments::wrong_type;
-use super::{limit, spill};
+use super::{arguments, limit};
 use crate::cpython::dictionary;
 use crate::hooks::{Feature, require};
 use crate::host;
@@ -32,10 +31,7 @@ pub fn memory_settings(
             _ => limit::size("size", size),
         }
     };
-    let usable = |folder: &Bound<'_, PyAny>| {
-        let path: PathBuf = folder.extract().map_err(|_| wrong_type("folder", "a path", folder))?;
-        spill::usable("folder", folder, pager::folder_on_disk(&path))
-    };
+    let usable = |folder| arguments::folder("folder", "a path", folder, pager::folder_on_disk);
     Ok((size.map(bytes).transpose()?, folder.map(usable).transpose()?))
 }
 

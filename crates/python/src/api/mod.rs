@@ -1,6 +1,7 @@
 //! What Python calls: signatures, checks of arguments, and forwarding.
 //!
-//! It may use every other folder, and decides nothing itself. `_native.pyi` is its stub.
+//! It may use every other folder, and decides nothing itself. What needs no check is exported from
+//! where it is defined. `_native.pyi` is its stub.
 
 mod arena;
 mod arguments;
@@ -12,7 +13,6 @@ mod limit;
 mod memory;
 mod run;
 mod setup;
-mod spill;
 mod supervisor;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -23,13 +23,12 @@ mod _native {
 
     #[pymodule_export]
     use crate::api::functions::{
-        birth_count, format_size, inheritance, is_released, keep, kept_bytes, parse_limit, release,
-        release_record, resumable_checks, stats, tensors_in, trim, user_line, warn_on_use,
+        birth_count, format_size, is_released, keep, kept_bytes, parse_limit, release,
+        release_record, resumable_checks, stats, tensors_in, trim, user_line,
     };
     #[pymodule_export]
     use crate::api::inspection::{
-        StorageIds, census_of_process, find_again, first_model_use, listen_for_model_use,
-        outside_pool, paths_to, schedule_census,
+        StorageIds, census_of_process, find_again, listen_for_model_use, paths_to,
     };
     #[pymodule_export]
     use crate::api::memory::{
@@ -38,8 +37,8 @@ mod _native {
     #[pymodule_export]
     use crate::api::run::{
         Farewell, Starter, anonymous_bytes, array_rows, before_exit, catch_sigterm, count_a_birth,
-        follow_arrays, has_grown, imported_bytes, list_modules, mapped_weights, release_sigterm,
-        replace_starter, start_gauges, starter, wait_for_work,
+        imported_bytes, mapped_weights, release_sigterm, replace_starter, start_gauges, starter,
+        wait_for_work,
     };
     #[pymodule_export]
     use crate::api::setup::{
@@ -55,9 +54,15 @@ mod _native {
         ReleaseRecord, Root, Sign,
     };
     #[pymodule_export]
-    use crate::inspect::history::{ArenaTotals, History};
-    #[pymodule_export]
-    use crate::{arenas::Purpose, owners::Handle, release::Capture};
+    use crate::{
+        arenas::{Purpose, samples::first_model_use, samples::schedule_census},
+        inspect::{history::ArenaTotals, history::History, watch::outside_pool},
+        job::{arrays::follow_arrays, levels::has_grown},
+        limits::payer::inheritance,
+        owners::Handle,
+        profile::list_modules,
+        release::{Capture, warn_on_use},
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -67,12 +72,13 @@ mod _native {
     const LEAK_PASSES: usize = thresholds::LEAK_PASSES;
 
     #[pymodule_init]
-    fn refuse_subinterpreters(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        if crate::cpython::is_main_interpreter(module.py()) {
-            return Ok(());
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        if !crate::cpython::is_main_interpreter(module.py()) {
+            return Err(PyImportError::new_err(
+                "it does not work in a subinterpreter, since its hooks are for the whole process",
+            ));
         }
-        Err(PyImportError::new_err(
-            "it does not work in a subinterpreter, since its hooks are for the whole process",
-        ))
+        // It only lists the public names, which stubtest would have the stub list a second time.
+        module.delattr("__all__")
     }
 }

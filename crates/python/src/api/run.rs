@@ -14,26 +14,18 @@ use torcharena_core::profile::Place;
 use torcharena_core::thresholds::GAUGE_PERIOD;
 
 use crate::arenas::{BIRTHS, current, recorder};
-use crate::cpython::{self, MethodHook, Origin, Original, Task, ThisThread};
+use crate::cpython::{self, MethodHook, Origin, Original, ThisThread};
 use crate::hooks::{Feature, require};
 use crate::host::callbacks;
 use crate::inspect::peak::{self, PeakRow};
 use crate::job::{arrays, levels};
 use crate::owners::threads;
-use crate::profile::{self, roles};
+use crate::profile::roles;
 
 /// Delays SIGTERM, unless the program handles it. Says whether one has arrived.
 #[pyfunction]
 pub fn catch_sigterm() -> bool {
-    struct Stop;
-
-    impl Task for Stop {
-        fn run(py: Python<'_>) -> PyResult<()> {
-            callbacks(py).sigterm_has_arrived(py)
-        }
-    }
-
-    sigterm::catch(cpython::run_soon::<Stop>);
+    sigterm::catch(|| cpython::run_soon(|py| callbacks(py).sigterm_has_arrived(py)));
     sigterm::has_arrived()
 }
 
@@ -64,12 +56,6 @@ pub fn wait_for_work(py: Python<'_>, seconds: f64) -> (bool, bool) {
     (recorder::take_census_request(), has_grown)
 }
 
-/// Whether the process has outgrown its last report. It says so only once.
-#[pyfunction]
-pub fn has_grown() -> bool {
-    levels::has_grown()
-}
-
 #[pyfunction]
 pub fn anonymous_bytes() -> Option<usize> {
     resident::anonymous()
@@ -88,11 +74,6 @@ pub fn start_gauges(py: Python<'_>, is_forked: bool) -> PyResult<i32> {
     Ok(levels::start(is_forked)?.into_raw_fd())
 }
 
-#[pyfunction]
-pub fn follow_arrays(api: &Bound<'_, PyAny>, trusted_file: &str) -> PyResult<()> {
-    arrays::follow(api, trusted_file)
-}
-
 /// What NumPy's arrays were at their peak.
 #[pyfunction]
 pub fn array_rows() -> Vec<PeakRow> {
@@ -103,11 +84,6 @@ pub fn array_rows() -> Vec<PeakRow> {
 pub fn mapped_weights(py: Python<'_>) -> PyResult<(Vec<PeakRow>, Vec<String>)> {
     let _call = threads::begin_call(py)?;
     Ok(peak::mapped_weights(py))
-}
-
-#[pyfunction]
-pub fn list_modules(py: Python<'_>) {
-    profile::list_modules(py);
 }
 
 /// Lets time pass, which is counted in births, for a program that grows without making tensors.
@@ -124,7 +100,7 @@ pub struct Starter(Place);
 #[pyfunction]
 pub fn starter(py: Python<'_>) -> Option<Starter> {
     let arena = current::arena(py).filter(|_| roles::are_wanted())?;
-    let located = cpython::locate(ThisThread::attached(py).frames(), &arena.site.line.file)?;
+    let located = cpython::locate(ThisThread::attached(py), &arena.site.line.file)?;
     (located.origin == Origin::User).then_some(Starter(located.place))
 }
 

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use torcharena_core::budget::{Account, Device};
 use torcharena_core::leaks::{Line, Timeline};
@@ -14,7 +13,7 @@ use torcharena_core::os::wakeup;
 use torcharena_core::scope::Stats;
 
 use super::options::{Options, Purpose};
-use crate::cpython::{self, Task};
+use crate::cpython;
 use crate::host::callbacks;
 
 /// The totals of all passes at one line: a row of the report's arena tree.
@@ -87,7 +86,7 @@ impl Recorder {
         is_due && next_tensors > 0
     }
 
-    /// Takes the figures of one pass.
+    /// Adds one pass to the arena tree of the report that is being gathered.
     pub fn add(&self, pass: Row) {
         self.and_outer().for_each(|recorder| recorder.add_one(pass.clone()));
     }
@@ -133,16 +132,8 @@ static IS_CENSUS_WANTED: AtomicBool = AtomicBool::new(false);
 /// another thread asks, the main one may be asleep, and the reporter's thread is woken instead.
 #[cold]
 pub fn request_census() {
-    struct Census;
-
-    impl Task for Census {
-        fn run(py: Python<'_>) -> PyResult<()> {
-            undisturbed(|| callbacks(py).census_is_due(py))
-        }
-    }
-
     if wakeup::is_main_thread() {
-        cpython::run_soon::<Census>();
+        cpython::run_soon(|py| undisturbed(|| callbacks(py).census_is_due(py)));
     } else {
         IS_CENSUS_WANTED.store(true, Relaxed);
         wakeup::send();

@@ -19,13 +19,14 @@ pub fn is_due(_py: Python<'_>, births: u64) -> bool {
     let is_due = births >= NEXT_LOOK.load(Relaxed);
     if is_due {
         // The look sets the real figure, unless its request is lost.
-        schedule(births.saturating_mul(2));
+        schedule_census(births.saturating_mul(2));
     }
     is_due
 }
 
 /// Asks for a look at this count of births.
-pub fn schedule(births: u64) {
+#[pyfunction]
+pub fn schedule_census(births: u64) {
     NEXT_LOOK.store(births, Relaxed);
 }
 
@@ -58,6 +59,7 @@ pub fn listen_for_model_use() -> u64 {
 }
 
 /// The count of births when a model was first heard to be used.
+#[pyfunction]
 pub fn first_model_use() -> Option<u64> {
     FIRST_USE.get().copied()
 }

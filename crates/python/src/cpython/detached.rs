@@ -16,7 +16,7 @@ use torcharena_core::profile::{Place, Source};
 use torcharena_core::thresholds::MOST_KNOWN_CODE;
 
 use super::code::Origin;
-use super::frame::Frame;
+use super::frame::{Frame, ThisThread};
 use super::layout::{Layout, ta_code_layout};
 use super::starter::starter;
 
@@ -60,16 +60,13 @@ impl Located {
 }
 
 /// `None` if there are no frames.
-pub fn locate<'call>(
-    frames: impl Iterator<Item = Frame<'call>>,
-    trusted_file: &str,
-) -> Option<Located> {
+pub fn locate(thread: ThisThread, trusted_file: &str) -> Option<Located> {
     // SAFETY: a frame keeps its code alive.
     let layout = |frame: Frame| unsafe { ta_code_layout(frame.code_address() as _) };
     let choose = |cache: &RefCell<Cache>| {
         let cache = &mut *cache.try_borrow_mut().ok()?;
         let (mut user, mut library, mut internal) = (None, None, None);
-        for frame in frames {
+        for frame in thread.frames() {
             let known = Known::of(cache, frame, &layout(frame));
             if known.origin == Origin::User || *known.file == *trusted_file {
                 user = Some(frame);

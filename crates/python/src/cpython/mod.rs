@@ -45,8 +45,8 @@ pub use object::{
 };
 pub use retype::Contents;
 pub use slots::{
-    OnAllocation, OnDeath, Task, class_tree, hook_allocation, hook_free, hook_lifecycle,
-    raise_soon, run_soon, use_new_of,
+    OnAllocation, OnDeath, class_tree, hook_allocation, hook_free, hook_lifecycle, raise_soon,
+    run_soon, use_new_of,
 };
 pub use stacks::{
     clear_finished_frame, finished_frame, operands_of_other_threads, running_calls, running_frames,

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{self, fn_addr_eq};
+use std::ptr::fn_addr_eq;
 use std::sync::OnceLock;
 
 use pyo3::ffi::{self, PyObject, PyTypeObject};
@@ -130,19 +130,17 @@ pub fn use_new_of(base: &Bound<'_, PyType>, class: &Bound<'_, PyType>) -> bool {
     }
 }
 
-pub trait Task {
-    fn run(py: Python<'_>) -> PyResult<()>;
-}
+type Task = fn(Python<'_>) -> PyResult<()>;
 
 /// Has the main thread run the task between two instructions. A hook is no place for Python code.
-pub fn run_soon<T: Task>() {
-    extern "C" fn run<T: Task>(_: *mut c_void) -> c_int {
-        let status =
-            |py: Python<'_>| T::run(py).map_err(|error| error.restore(py)).map_or(-1, |()| 0);
-        from_hook(status).unwrap_or(0)
+pub fn run_soon(task: Task) {
+    extern "C" fn run(task: *mut c_void) -> c_int {
+        // SAFETY: it is the task that was passed below.
+        let task = unsafe { std::mem::transmute::<*mut c_void, Task>(task) };
+        from_hook(|py| task(py).map_err(|error| error.restore(py)).map_or(-1, |()| 0)).unwrap_or(0)
     }
-    // SAFETY: it may be called at any time, and the function ignores its argument.
-    unsafe { ffi::Py_AddPendingCall(Some(run::<T>), ptr::null_mut()) };
+    // SAFETY: it may be called at any time.
+    unsafe { ffi::Py_AddPendingCall(Some(run), task as *mut c_void) };
 }
 
 /// Has the main thread raise the error between two instructions, as it would a signal handler's.

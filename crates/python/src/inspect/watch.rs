@@ -28,6 +28,7 @@ pub fn after_pass(py: Python<'_>, arena: &Arena) -> PyResult<()> {
 }
 
 /// Resident bytes that the pool does not hold. It is negative if many of the pool's are untouched.
+#[pyfunction]
 pub fn outside_pool() -> Option<isize> {
     Some(resident_bytes()? as isize - (pool::reserved_bytes() + pager::anonymous_bytes()) as isize)
 }

@@ -28,7 +28,8 @@ struct Arrays {
 static ARRAYS: AtomicPtr<(Generation, Mutex<Arrays>)> = AtomicPtr::new(ptr::null_mut());
 
 /// Starts with no arrays. `api` is NumPy's `_ARRAY_API`.
-pub fn follow(api: &Bound<'_, PyAny>, trusted_file: &str) -> PyResult<()> {
+#[pyfunction]
+pub fn follow_arrays(api: &Bound<'_, PyAny>, trusted_file: &str) -> PyResult<()> {
     let (trusted_file, next_census) = (trusted_file.into(), GROWTH_STEP_BYTES);
     let arrays = Mutex::new(Arrays { trusted_file, next_census, ..Arrays::default() });
     ARRAYS.store(Box::into_raw(Box::new((Generation::current(), arrays))), Release);
@@ -63,7 +64,7 @@ impl Arrays {
 impl ArrayHook for Arrays {
     fn allocated(address: usize, bytes: usize) {
         let Some(mut arrays) = (bytes >= SMALLEST_NOTED_ARRAY).then(lock).flatten() else { return };
-        let locate = |thread: ThisThread| cpython::locate(thread.frames(), &arrays.trusted_file);
+        let locate = |thread: ThisThread| cpython::locate(thread, &arrays.trusted_file);
         let source = ThisThread::with(locate).flatten().map(|it| it.source()).unwrap_or_default();
         let id = arrays.table.add(source, bytes);
         // A handler of the program's own may have freed the last block at this address.

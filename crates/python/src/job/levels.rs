@@ -5,6 +5,7 @@ use std::io;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use pyo3::pyfunction;
 use torcharena_core::budget::Device;
 use torcharena_core::os::{gauges, process, resident};
 use torcharena_core::thresholds::{GROWTH_STEP_BYTES, REPORTED_GROWTH_SHARE};
@@ -46,13 +47,13 @@ pub fn plain_bytes() -> isize {
 pub fn refresh() {
     let Some(gauges) = gauges::own() else { return };
     let anonymous = pager::anonymous_bytes();
-    gauges
-        .tensors
-        .set((pool::reserved_bytes() + anonymous).saturating_sub(INHERITED.load(Relaxed)));
+    let tensors = pool::reserved_bytes() + anonymous;
+    gauges.tensors.set(tensors.saturating_sub(INHERITED.load(Relaxed)));
     gauges.paged.store(pager::reserved_bytes().saturating_sub(anonymous), Relaxed);
 }
 
-/// It says so once for each step of growth. It needs no GIL.
+/// Whether the process has outgrown its last report, once for each step of growth. It needs no GIL.
+#[pyfunction]
 pub fn has_grown() -> bool {
     let account = current::whole_program().map(|arena| arena.account());
     let peak_on = |device: Device| account.map_or(0, |it| it.peak_on(device));

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use pyo3::Python;
+use pyo3::prelude::*;
 use torcharena_core::budget::{Account, AccountId, Cover, LimitedArena, Link, Payer};
 use torcharena_torch::loan::{Lending, Loan};
 
@@ -35,7 +35,9 @@ pub fn with_enclosing<R>(
     with_charges(|charges| work(charges.payer.account, charges.limited))
 }
 
-/// What a thread or a job that is started here inherits. `None` if that is nothing.
+/// What a thread or a job that is started here inherits, as a value for the context's variable.
+/// `None` if that is nothing.
+#[pyfunction]
 pub fn inheritance() -> Option<Inheritance> {
     let cover = with_charges(|charges| charges.cover());
     (cover.arenas.is_some() || cover.budgets.is_some()).then(|| Inheritance::of(cover))

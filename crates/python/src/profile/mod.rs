@@ -24,13 +24,10 @@ use torcharena_core::profile::{Source, Sum};
 use crate::cpython::CollectorPaused;
 use crate::host::host;
 
-pub use wrappers::prepare;
-pub use {
-    ledger::{Contents, Coverage, Ledger, ledger_at_refusal},
-    saved::Visited,
-    state::{each_weight, expects_backward, steady_facts},
-    wrappers::is_in_module_call,
-};
+pub use ledger::{Contents, Coverage, Ledger, ledger_at_refusal};
+pub use saved::Visited;
+pub use state::{each_weight, expects_backward, steady_facts};
+pub use wrappers::{is_in_module_call, prepare};
 
 /// What an arena with a limit or a profile has. With only a limit, it knows only the large blocks.
 pub struct Attribution {
@@ -40,6 +37,7 @@ pub struct Attribution {
 }
 
 /// For a parent that is about to fork, so that its child need not look for them.
+#[pyfunction]
 pub fn list_modules(py: Python<'_>) {
     let _paused = CollectorPaused::new(py);
     for class in [&host(py).module, &host(py).optimizer] {

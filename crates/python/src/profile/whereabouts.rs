@@ -39,5 +39,5 @@ pub(super) fn source(
 }
 
 pub(super) fn locate(trusted_file: &str) -> Option<Located> {
-    ThisThread::with(|thread| cpython::locate(thread.frames(), trusted_file))?
+    ThisThread::with(|thread| cpython::locate(thread, trusted_file))?
 }

@@ -11,6 +11,7 @@ use crate::host::{self, arena_error, callbacks};
 
 static MAY_HAVE_MARKS: AtomicBool = AtomicBool::new(false);
 
+#[pyfunction]
 pub fn warn_on_use(tensor: &Bound<'_, PyAny>, text: &str) -> PyResult<()> {
     let Some(tensor) = host::native(tensor) else { return Ok(()) };
     let text = CString::new(text.replace('\0', ""))?;
