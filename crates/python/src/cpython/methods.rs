@@ -13,21 +13,9 @@ use super::gil::from_hook;
 /// It may unwind, because that is how Python ends a daemon thread.
 type Method = unsafe extern "C-unwind" fn(*mut PyObject, usize, usize, usize) -> *mut PyObject;
 
-/// Where a hook keeps the method that it has replaced.
-pub struct Original(OnceLock<(Method, Subject)>);
-
-/// Where a call has the object that it is about.
-#[derive(Clone, Copy)]
-enum Subject {
-    Receiver,
-    FirstOfTuple,
-}
-
-impl Original {
-    pub const fn new() -> Self {
-        Self(OnceLock::new())
-    }
-}
+/// Where a hook keeps the method that it has replaced, and whether that is a module's function,
+/// whose object is the first in its tuple of arguments.
+pub type Original = OnceLock<(Method, bool)>;
 
 pub trait MethodHook {
     const NAME: &str;
@@ -55,8 +43,7 @@ pub fn hook_method<H: MethodHook>(owner: &Bound<'_, PyAny>) -> PyResult<()> {
         let place = (&raw mut (*method).ml_meth).cast::<Method>();
         let has_tuple = (*method).ml_flags & ffi::METH_VARARGS != 0;
         let is_function = has_tuple && owner.is_instance_of::<PyModule>();
-        let subject = if is_function { Subject::FirstOfTuple } else { Subject::Receiver };
-        H::original().0.get_or_init(|| (place.replace(call::<H>), subject));
+        H::original().get_or_init(|| (place.replace(call::<H>), is_function));
     }
     Ok(())
 }
@@ -67,17 +54,13 @@ unsafe extern "C-unwind" fn call<H: MethodHook>(
     b: usize,
     c: usize,
 ) -> *mut PyObject {
-    let Some((original, subject)) = H::original().0.get() else { return ptr::null_mut() };
+    let Some(&(original, is_function)) = H::original().get() else { return ptr::null_mut() };
     H::called();
     // SAFETY: Python calls this with the GIL held, in place of the original.
     unsafe {
         let result = original(object, a, b, c);
-        let object = match subject {
-            Subject::FirstOfTuple if ffi::PyTuple_GET_SIZE(a as *mut PyObject) > 0 => {
-                ffi::PyTuple_GET_ITEM(a as *mut PyObject, 0)
-            }
-            _ => object,
-        };
+        let has_first = is_function && ffi::PyTuple_GET_SIZE(a as *mut PyObject) > 0;
+        let object = if has_first { ffi::PyTuple_GET_ITEM(a as *mut PyObject, 0) } else { object };
         if !result.is_null() {
             from_hook(|py| H::returned(&Borrowed::from_ptr(py, object)));
         }

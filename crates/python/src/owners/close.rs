@@ -95,7 +95,8 @@ pub fn has_native_state(module: &Bound<'_, PyAny>) -> bool {
 fn release_found(py: Python<'_>, found: &Found, cause: Cause) -> PyResult<()> {
     let mut failures = Failures::default();
     close_all(&found.handles, &mut failures);
-    failures.add(release::force(py, &found.tensors, &Reason::here(py, cause)));
+    let reason = Reason { cause, line: user_line(py, None), variable: None };
+    failures.add(release::force(py, &found.tensors, &reason));
     failures.into_result(py, None)
 }
 

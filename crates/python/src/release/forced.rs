@@ -62,7 +62,7 @@ pub fn force(py: Python<'_>, tensors: &[Bound<'_, PyAny>], reason: &Reason) -> P
     for tensor in tensors {
         let pin_storage = may_back_an_array(tensor);
         if let Some(mut release) = PendingRelease::begin(tensor, reason.clone())? {
-            (release.pin_storage, release.may_race) = (pin_storage, true);
+            release.pin_storage = pin_storage;
             PENDING.write(py).releases.insert(address(tensor), release);
         }
     }
@@ -99,9 +99,8 @@ fn finish(py: Python<'_>, addresses: &[usize]) -> PyResult<()> {
         if !PENDING.read(py).releases.contains_key(address) || is_in_use(py, *address) {
             continue;
         }
-        let mut release = PENDING.write(py).releases.remove(address);
-        release.iter_mut().for_each(|release| release.may_race = hold.is_none());
-        let successor = release.map(|release| release.finish(py)).transpose();
+        let release = PENDING.write(py).releases.remove(address);
+        let successor = release.map(|release| release.finish(py, hold.is_none())).transpose();
         drop(paused);
         (outcome, has_freed) = (outcome.and(successor.map(drop)), true);
     }

@@ -20,13 +20,6 @@ pub struct Reason {
     pub variable: Option<Rc<str>>,
 }
 
-impl Reason {
-    /// For a call that the user's code is making now.
-    pub fn here(py: Python<'_>, cause: Cause) -> Self {
-        Self { cause, line: cpython::user_line(py, None), variable: None }
-    }
-}
-
 /// Cheap to make, since most are never read.
 struct Entry {
     reason: Reason,

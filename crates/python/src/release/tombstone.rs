@@ -22,8 +22,6 @@ pub(super) struct PendingRelease {
     contents: Contents,
     /// The tombstone is to keep the storage alive.
     pub(super) pin_storage: bool,
-    /// Another thread may have just let go of the native tensor.
-    pub(super) may_race: bool,
 }
 
 pub fn is_released(object: &Bound<'_, PyAny>) -> bool {
@@ -34,7 +32,7 @@ pub fn is_released(object: &Bound<'_, PyAny>) -> bool {
 pub fn release_unshared(object: &Bound<'_, PyAny>, reason: Reason) -> PyResult<()> {
     let paused = CollectorPaused::new(object.py());
     let successor =
-        PendingRelease::begin(object, reason)?.map(|it| it.finish(object.py())).transpose();
+        PendingRelease::begin(object, reason)?.map(|it| it.finish(object.py(), false)).transpose();
     drop(paused);
     successor.map(drop)
 }
@@ -52,12 +50,7 @@ impl PendingRelease {
         // Code that goes through `gc.get_objects()` would use it. It refers to nothing now.
         hide_from_collector(object);
         record::remember(object, &tensor.facts(), reason);
-        Ok(Some(Self {
-            object: object.clone().unbind(),
-            contents,
-            pin_storage: false,
-            may_race: false,
-        }))
+        Ok(Some(Self { object: object.clone().unbind(), contents, pin_storage: false }))
     }
 
     /// Holds the native tensor, if something else does.
@@ -67,21 +60,15 @@ impl PendingRelease {
     }
 
     /// Returns the successor. No native call may be using the object, and the collector must be
-    /// paused.
+    /// paused. `may_race` says that another thread may have just let go of the native tensor.
     #[inline]
-    pub(super) fn finish(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    pub(super) fn finish(self, py: Python<'_>, may_race: bool) -> PyResult<Bound<'_, PyAny>> {
         let object = self.object.into_bound(py);
         // SAFETY: the contents are this tensor's, and `entomb` always initialises the successor.
         unsafe {
             self.contents.into_successor(&object, |successor| {
-                entomb(
-                    object.as_ptr(),
-                    successor.as_ptr(),
-                    raise_released,
-                    self.pin_storage,
-                    self.may_race,
-                )
-                .map_err(arena_error)
+                let (old, new) = (object.as_ptr(), successor.as_ptr());
+                entomb(old, new, raise_released, self.pin_storage, may_race).map_err(arena_error)
             })
         }
     }

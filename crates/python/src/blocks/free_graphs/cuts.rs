@@ -24,7 +24,6 @@ struct Cut {
 
 pub struct Cuts<'py> {
     py: Python<'py>,
-    first_node: u64,
     arena_line: Arc<SourceLine>,
     map: GraphMap,
     /// By the node's index in the map.
@@ -41,7 +40,7 @@ impl<'py> Cuts<'py> {
         line: &Line,
     ) -> PyResult<Self> {
         let (arena_line, map) = (Arc::new(line.into()), GraphMap::new(first_node));
-        let mut this = Self { py, first_node, arena_line, map, cuts: BTreeMap::new(), _edit: None };
+        let mut this = Self { py, arena_line, map, cuts: BTreeMap::new(), _edit: None };
         let is_shared = |it| host::facts(it).is_some_and(|facts| facts.other_users() > 0);
         let lent =
             survivors.iter().any(is_shared).then(|| operands_of_other_threads(py)).transpose()?;
@@ -70,7 +69,7 @@ impl<'py> Cuts<'py> {
             .filter(|it| !backward::is_running(self.py, it.facts().id))?;
         let old = Edge::for_gradient_of(tensor)?;
         let facts = old.facts();
-        if facts.sequence < self.first_node || facts.is_freed {
+        if facts.sequence < self.map.first_node || facts.is_freed {
             return None;
         }
         let node = self.map.add(&old);

@@ -11,7 +11,7 @@ pub(super) struct Node {
 }
 
 pub(super) struct GraphMap {
-    first_node: u64,
+    pub(super) first_node: u64,
     pub(super) nodes: Vec<Node>,
     /// By the node's id.
     index: FxHashMap<usize, usize>,
