@@ -93,15 +93,12 @@ impl Arena {
             limited = Some(LimitedArena::open(named, limited.as_ref()));
         }
         let outer_recorder = parent.as_ref().and_then(|parent| parent.recorder.clone());
+        let reads_graphs = options.free_graphs || options.policy == Policy::All;
         Self {
             recorder: Recorder::for_arena(&options, budget.account(), outer_recorder),
             attribution,
             attachment,
-            first_node: if options.free_graphs || options.policy == Policy::All {
-                graph::next_sequence()
-            } else {
-                0
-            },
+            first_node: if reads_graphs { graph::next_sequence() } else { 0 },
             ledger: Ledger::new(budget),
             limited,
             watching: usize::from(options.watches()) + parent.as_ref().map_or(0, |it| it.watching),
@@ -168,7 +165,10 @@ impl Arena {
     #[inline]
     pub fn finish(&self) {
         self.spilling.as_ref().inspect(|spilling| spilling.finish(&self.site));
-        self.record_pass();
+        if let Some(recorder) = &self.recorder {
+            recorder.add(self.this_pass());
+            self.spilling.as_ref().inspect(|spilling| recorder.add_spilled(spilling.moved()));
+        }
         // Arenas that overlap, each opening before the last closes, would otherwise form a chain.
         if self.parent.borrow().as_ref().is_some_and(|parent| !parent.is_open()) {
             self.parent.replace(self.open_parent());
@@ -183,15 +183,6 @@ impl Arena {
     /// As a message starts.
     pub fn describe(&self) -> String {
         self.options.describe(&self.site.line)
-    }
-
-    /// Adds this pass to the arena tree of the report that is being gathered, if one is.
-    #[inline]
-    fn record_pass(&self) {
-        if let Some(recorder) = &self.recorder {
-            recorder.add(self.this_pass());
-            self.spilling.as_ref().inspect(|spilling| recorder.add_spilled(spilling.moved()));
-        }
     }
 
     pub fn this_pass(&self) -> Row {

@@ -20,13 +20,8 @@ pub enum Policy {
     None,
 }
 
-#[pyclass(
-    frozen,
-    eq,
-    from_py_object,
-    rename_all = "SCREAMING_SNAKE_CASE",
-    module = "torcharena._native"
-)]
+#[pyclass(frozen, eq, from_py_object, rename_all = "SCREAMING_SNAKE_CASE")]
+#[pyo3(module = "torcharena._native")]
 #[derive(Clone, Copy, PartialEq, Default)]
 pub enum Purpose {
     #[default]

@@ -58,15 +58,8 @@ impl BudgetBlocks {
         state.entered += 1;
         let (id, call, number) = (covering.id(), caller(py), state.entered);
         state.by_call.entry(call).or_default().insert(number, id);
-        state.open.insert(
-            id,
-            Open {
-                limit: InForce { covering, arena: None, attachment },
-                is_in_manager,
-                call,
-                number,
-            },
-        );
+        let limit = InForce { covering, arena: None, attachment };
+        state.open.insert(id, Open { limit, is_in_manager, call, number });
         Ok(())
     }
 

@@ -92,13 +92,8 @@ impl<'py> Walk<'_, 'py> {
         if let Some(record) = self.births.get(address) {
             if record.belongs_to(self.arena) {
                 let place = *self.places.entry(address).or_insert_with(|| {
-                    let (object, serial) = (object.clone(), record.serial);
-                    self.counted.push(Counted {
-                        object,
-                        name: name.cloned(),
-                        serial,
-                        references: 0,
-                    });
+                    let (object, name, serial) = (object.clone(), name.cloned(), record.serial);
+                    self.counted.push(Counted { object, name, serial, references: 0 });
                     self.counted.len() - 1
                 });
                 self.counted[place].references += 1;

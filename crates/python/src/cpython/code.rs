@@ -173,14 +173,8 @@ impl<'py> Code<'py> {
     }
 
     pub fn slot_name(self, index: usize) -> Rc<str> {
-        self.info
-            .layout
-            .slot_names
-            .bind(self.py)
-            .as_slice()
-            .get(index)
-            .map(text)
-            .unwrap_or_default()
+        let names = self.info.layout.slot_names.bind(self.py).as_slice();
+        names.get(index).map(text).unwrap_or_default()
     }
 
     pub fn is_cell(self, slot: usize) -> bool {

@@ -183,8 +183,7 @@ pub fn is_builtin_container(object: &Bound<'_, PyAny>) -> bool {
 
 /// Whether its class derives from `Sequence` or `Mapping`, or is registered as one.
 pub fn is_sequence_or_mapping(object: &Bound<'_, PyAny>) -> bool {
-    const SEQUENCE_OR_MAPPING: c_ulong = 1 << 5 | 1 << 6;
-    has_flag(object, SEQUENCE_OR_MAPPING)
+    has_flag(object, ffi::Py_TPFLAGS_SEQUENCE | ffi::Py_TPFLAGS_MAPPING)
 }
 
 /// An object's `__dict__`, read without running a descriptor.

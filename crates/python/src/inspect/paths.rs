@@ -50,10 +50,8 @@ pub(super) fn path(walk: &Walk, node: usize) -> Option<Holder> {
     let mut links: Vec<_> = nodes.iter().rev().map(|&node| steps_to(walk, node)).collect();
     links.retain(|steps| !steps.is_empty());
     if links.len() > DEEPEST_HOLDER + DEEPEST_HOLDER / 2 {
-        links.splice(
-            DEEPEST_HOLDER..links.len() - DEEPEST_HOLDER / 2,
-            [vec![(Access::Omitted, String::new())]],
-        );
+        let middle = DEEPEST_HOLDER..links.len() - DEEPEST_HOLDER / 2;
+        links.splice(middle, [vec![(Access::Omitted, String::new())]]);
     }
     holder.steps.extend(links.concat());
     Some(holder)

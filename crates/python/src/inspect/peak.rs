@@ -85,15 +85,12 @@ pub fn mapped_weights(py: Python<'_>) -> (Vec<PeakRow>, Vec<String>) {
     });
     let found = mappings::resident_in_files(weights.iter().map(|it| it.0.clone()));
     let (mut sources, mut files) = (Vec::new(), FxHashSet::default());
-    for ((_, source), (file, bytes)) in weights.into_iter().zip(found).filter_map(both) {
+    for ((_, source), found) in weights.into_iter().zip(found) {
+        let Some((file, bytes)) = found else { continue };
         files.insert(file);
         sources.extend((bytes > 0).then(|| (Device::CPU, source, Sum::one(bytes))));
     }
     (rows(sources), files.into_iter().collect())
-}
-
-fn both<A, B>((first, second): (A, Option<B>)) -> Option<(A, B)> {
-    Some((first, second?))
 }
 
 /// By the arena, and by those inside it that have ended.

@@ -117,10 +117,8 @@ pub(super) fn add_tensors<'py>(
 
 fn add_variables<'py>(walk: &mut Walk<'py>, variables: Vec<Variable<'py>>) {
     for Variable { object, name, code, is_users, .. } in variables {
-        walk.add_root(
-            &object,
-            Some(Holder { code, is_users, ..Holder::new(Root::Variable, name) }),
-        );
+        let holder = Holder { code, is_users, ..Holder::new(Root::Variable, name) };
+        walk.add_root(&object, Some(holder));
     }
     walk.follow_python_references();
 }

@@ -63,11 +63,4 @@ impl Custody {
             Self::AnyThread(_) => None,
         }
     }
-
-    pub(super) fn lender(&self) -> Option<&Lender<Payload>> {
-        match self {
-            Self::OneThread(_) => None,
-            Self::AnyThread(lender) => Some(lender),
-        }
-    }
 }

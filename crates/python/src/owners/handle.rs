@@ -167,9 +167,7 @@ impl Handle {
                 let offered = bound.offer(threads::employer(py).as_ref());
                 offered.and_then(|it| it.claim(here)?.take()).map(Some)
             }
-            Some(_) => {
-                return state.send_to_its_thread(py);
-            }
+            Some(_) => return state.send_to_its_thread(py),
         };
         match taken {
             Ok(owner) => {
@@ -205,7 +203,8 @@ impl Handle {
             false if self.is_open_on_this_thread() => (self.close(py), Fate::Freed),
             false => (state.send_to_its_thread(py), Fate::Queued),
         };
-        let warned = state.warn_unclosed(py, fate);
+        let made = (&state.history(py).made).into();
+        let warned = callbacks(py).warn_unclosed(py, &state.label, made, fate);
         // A warning needs imports, which fail once Python is shutting down.
         if cpython::is_shutting_down() { outcome } else { outcome.and(warned) }
     }
@@ -243,13 +242,8 @@ impl Handle {
         let bound = state.payload.bound().ok_or_else(|| state.lacks("transfer"))?;
         let payload = take(bound).map_err(|reason| state.error(py, reason))?;
         state.end(py, how);
-        Self::fill(
-            to,
-            Custody::OneThread(payload),
-            state.label.clone(),
-            state.history(py).made,
-            how == HandleEnd::Claimed,
-        );
+        let (label, made) = (state.label.clone(), state.history(py).made);
+        Self::fill(to, Custody::OneThread(payload), label, made, how == HandleEnd::Claimed);
         Ok(())
     }
 
@@ -297,7 +291,8 @@ impl State {
     }
 
     fn lender(&self) -> PyResult<&Lender<Payload>> {
-        self.payload.lender().ok_or_else(|| self.lacks("borrow"))
+        let Custody::AnyThread(lender) = &self.payload else { return Err(self.lacks("borrow")) };
+        Ok(lender)
     }
 
     fn lacks(&self, method: &str) -> PyErr {
@@ -326,14 +321,8 @@ impl State {
 
     fn send_to_its_thread(&self, py: Python<'_>) -> PyResult<()> {
         self.end(py, HandleEnd::Closed);
-        self.payload
-            .bound()
-            .and_then(ThreadBound::send_to_its_thread)
-            .map_or(Ok(()), Owner::release)
-    }
-
-    fn warn_unclosed(&self, py: Python<'_>, fate: Fate) -> PyResult<()> {
-        callbacks(py).warn_unclosed(py, &self.label, (&self.history(py).made).into(), fate)
+        let owner = self.payload.bound().and_then(ThreadBound::send_to_its_thread);
+        owner.map_or(Ok(()), Owner::release)
     }
 
     fn error(&self, py: Python<'_>, reason: Unavailable) -> PyErr {

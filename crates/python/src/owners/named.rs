@@ -114,11 +114,8 @@ impl Hints {
                 *(if is_local { &mut locals } else { &mut globals }) += 1;
                 let is_optimizer = |it: &Bound<PyAny>| is_a(it, &host(it.py()).optimizer);
                 // By address until the end, since a reference of ours would make it look shared.
-                optimizers.extend(
-                    way.iter()
-                        .position(is_optimizer)
-                        .map(|depth| (address(&way[depth]), &path[..=depth])),
-                );
+                let depth = way.iter().position(is_optimizer);
+                optimizers.extend(depth.map(|depth| (address(&way[depth]), &path[..=depth])));
             }
             names.by_locals.insert(part, locals);
             names.by_any.insert(part, locals + globals);

@@ -106,19 +106,14 @@ pub fn backward_is_starting(py: Python<'_>, roots: &[Edge]) {
 /// For a report. `tensors` are those whose graphs may be new.
 pub fn label_everything<'py>(py: Python<'py>, tensors: impl Iterator<Item = Bound<'py, PyAny>>) {
     let _paused = CollectorPaused::new(py);
-    label_graphs(py, tensors);
-    let modules = modules::fill_blanks(py).unwrap_or_else(|| modules::name_all(py));
-    label_state(py, &modules);
-}
-
-fn label_graphs<'py>(py: Python<'py>, tensors: impl Iterator<Item = Bound<'py, PyAny>>) {
     label_newest_parameter(py);
     for tensor in tensors {
-        let has_graph = steady_facts(&tensor).is_some_and(|facts| facts.node().is_some());
-        host::native(&tensor)
-            .filter(|_| has_graph)
-            .inspect(|&it| label_saved(py, Edge::as_it_stands(it), false));
+        if steady_facts(&tensor).is_some_and(|facts| facts.node().is_some()) {
+            label_saved(py, host::native(&tensor).and_then(Edge::as_it_stands), false);
+        }
     }
+    let modules = modules::fill_blanks(py).unwrap_or_else(|| modules::name_all(py));
+    label_state(py, &modules);
 }
 
 fn label_saved(py: Python<'_>, root: Option<Edge>, is_for_backward: bool) {

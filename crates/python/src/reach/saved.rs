@@ -50,13 +50,10 @@ impl<'py> Graphs<'py> {
             return None;
         }
         let names = self.saved_names.entry(address(&class)).or_insert_with(|| {
+            let is_saved = |name: &str| name.starts_with("_raw_saved_") || name == "variable";
             let names =
                 class.dir().into_iter().flatten().filter_map(|it| it.cast_into::<PyString>().ok());
-            names
-                .filter(|it| {
-                    it.to_str().is_ok_and(|it| it.starts_with("_raw_saved_") || it == "variable")
-                })
-                .collect()
+            names.filter(|it| it.to_str().is_ok_and(is_saved)).collect()
         });
         let (mut found, _peeking) = (Vec::new(), Peeking::new());
         // A getter raises once backward has freed what it saved.
@@ -115,11 +112,8 @@ impl<'py> Graphs<'py> {
                 continue;
             }
             if object.is_instance_of::<PyFunction>() {
-                work.extend(
-                    ["__closure__", "__defaults__"]
-                        .iter()
-                        .filter_map(|part| object.getattr(part).ok()),
-                );
+                let parts = ["__closure__", "__defaults__"];
+                work.extend(parts.iter().filter_map(|part| object.getattr(part).ok()));
             } else {
                 each_referent(&object, |it| work.extend(can_refer(it).then(|| it.clone())));
             }
