@@ -1,7 +1,5 @@
 """Scoped tensor lifetimes, pooled memory and leak reports for PyTorch."""
 
-# ruff: noqa: F403, F405, since `_api` lists the names that it gives
-
 import typing as _typing
 
 from ._errors import (
@@ -48,7 +46,30 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING or not _checks.is_command_line():
-    from ._api import *
+    from ._api import (
+        ArenaStats,
+        Budget,
+        Owned,
+        ProcessStats,
+        Report,
+        Resource,
+        Shared,
+        Ticket,
+        __version__,
+        arena,
+        is_released,
+        keep,
+        leak_check,
+        own,
+        release,
+        set_memory_limit,
+        share,
+        snapshot,
+        stats,
+        trim,
+        unscoped,
+        why_alive,
+    )
 else:
     # `torcharena doctor` must start even where the extension cannot load.
     def __getattr__(name):
