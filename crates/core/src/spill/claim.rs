@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::policy::{Policy, Saved};
 use super::refuge::Failed;
+use super::shared::Urgency;
 use super::storage::Storage;
 
 pub enum Unavailable {
@@ -45,7 +46,7 @@ impl<S: Storage> Claim<S> {
                 break (Pin(&self.saved), state.use_claim(self.number));
             }
             drop(state);
-            self.saved.start_reading(false).ok_or(Unavailable::NoMemory)?.map_err(lost)?;
+            self.saved.start_reading(Urgency::Now).ok_or(Unavailable::NoMemory)?.map_err(lost)?;
         };
         self.saved.policy.after_use(self.number, is_first_use);
         Ok(work())

@@ -20,7 +20,7 @@ use super::order::Residency::{self, Due, Here, Out, Reading, Writing};
 use super::order::{EvictionOrder, Listing, Rank};
 use super::refuge::{Failed, Refuge};
 use super::saved::Departure;
-use super::shared::{self, Keeper};
+use super::shared::{self, Keeper, Urgency};
 use super::storage::Storage;
 use crate::budget::{Device, OverLimit};
 use crate::thresholds::{FULL_CARD_BATCH, SPILL_BATCH, SPILL_LEAD, USES_REMEMBERED};
@@ -262,7 +262,7 @@ impl<S: Storage> Policy<S> {
             }
             drop(records);
             let is_wanted = saved.lock().is_worth_reading_into(room);
-            let has_started = is_wanted && saved.start_reading(true) == Some(Ok(()));
+            let has_started = is_wanted && saved.start_reading(Urgency::Ahead) == Some(Ok(()));
             records = lock(&self.records);
             if !has_started {
                 break;

@@ -13,14 +13,22 @@ use super::replica::Replica;
 use super::saved::{Departure, Spare, State};
 use super::storage::Storage;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Urgency {
+    /// The caller is about to wait for it.
+    Now,
+    /// It should run while the caller computes.
+    Ahead,
+}
+
 thread_local! {
-    /// Whether this thread is allocating for a storage that nobody is waiting for yet.
-    static IS_READING_AHEAD: Cell<bool> = const { Cell::new(false) };
+    /// Why this thread is allocating, if it is to bring a storage back.
+    static RESTORING: Cell<Option<Urgency>> = const { Cell::new(None) };
 }
 
 /// Reading ahead is not worth moving anything else out.
 pub(super) fn is_reading_ahead() -> bool {
-    IS_READING_AHEAD.get()
+    RESTORING.get() == Some(Urgency::Ahead)
 }
 
 /// What a storage needs of its policy.
@@ -77,12 +85,12 @@ impl<S: Storage, K: Keeper<S>> Saved<S, K> {
         Ok(is_ready.then_some((locked.bytes, needed.is_some())))
     }
 
-    /// `None` if there is no memory for it. Unless it `is_ahead`, the caller is about to wait for it.
-    pub(super) fn start_reading(self: &Arc<Self>, is_ahead: bool) -> Option<Result<(), Failed>> {
+    /// `None` if there is no memory for it.
+    pub(super) fn start_reading(self: &Arc<Self>, urgency: Urgency) -> Option<Result<(), Failed>> {
         let bytes = self.lock().bytes;
-        let outer = IS_READING_AHEAD.replace(is_ahead);
+        let outer = RESTORING.replace(Some(urgency));
         let block = S::allocate(self.source, bytes);
-        IS_READING_AHEAD.set(outer);
+        RESTORING.set(outer);
         let (block, mut locked) = (block?, self.lock());
         Some(locked.state.start_reading(block, bytes, &mut locked.spare))
     }
