@@ -64,9 +64,14 @@ def test_graphs_that_hold_only_their_nodes_are_a_leak(device):
 @isolated
 def test_growth_outside_tensors_is_reported_as_such(device):
     state = State(device)
-    [report], _ = watch(leaks.copies_out_of_torch, 40, state)
+    with pytest.raises(LeakWarning) as caught:
+        for _ in range(40):
+            with arena():
+                leaks.copies_out_of_torch(state)
+    # The watch first measures the process after the second pass.
+    report, leaked = caught.value.report, sum(map(len, state.items[2:]))
     grown = json.loads(report.to_json())["summary"]["resident_growth_bytes"]
-    assert not report.groups and 2 * THRESHOLD <= grown <= 160 * MIB
+    assert not report.groups and leaked >= 2 * THRESHOLD and grown == pytest.approx(leaked, rel=0.1)
     assert "outside tensors" in str(report)
 
 

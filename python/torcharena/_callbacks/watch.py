@@ -126,8 +126,7 @@ def _resident_growth(alarm: native.Alarm, then: unseen.Sample, now: unseen.Sampl
 def _sample(alarm: native.Alarm, findings: list[native.Finding]) -> unseen.Sample:
     devices = {"cpu"} | {it.device for it in findings if it.device.startswith("cuda:")}
     live = {it: native.stats(it)["live_bytes"] for it in devices}
-    outside_pool = alarm.outside_pool[1] if alarm.outside_pool else None
-    return unseen.Sample.of(alarm.passes, findings, live, outside_pool)
+    return unseen.Sample.of(alarm.passes, findings, live, native.outside_pool())
 
 
 def _bytes(found: native.Finding) -> int:

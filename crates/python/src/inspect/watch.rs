@@ -117,10 +117,10 @@ fn judge(py: Python<'_>, arena: &Arena, sign: Sign) -> PyResult<Next> {
     // The census needs memory of its own, which must neither add to the program's peak nor stay.
     pool::make_way(32 << 20);
     let next = survey::take_fully(py, &subject).and_then(|findings| {
+        trim_malloc();
         let notes = site.notes.get_or_init(|| PyDict::new(py).unbind());
         callbacks(py).judge_watch(py, alarm, findings, notes.bind(py))
     });
-    trim_malloc();
     // A filter may have made an error of the warning.
     site.has_warned.set(!matches!(next, Ok(Next::Wait | Next::LookSoon)));
     site.is_judging.set(false);
