@@ -288,6 +288,19 @@ def test_what_fills_its_slots_until_a_refusal_is_said_to_be_growing():
     assert (group["kind"], group["is_filling"], size(group)) == ("live", True, 64 * MIB)
 
 
+def test_a_small_list_takes_no_share_of_a_leak_that_goes_with_its_function():
+    ran = run("""
+        import numpy, torch
+        def main():
+            newest, held = [], []
+            for _ in range(60):
+                held.append(numpy.ones(1 << 17))
+                newest[:] = held[-1], torch.ones(1)
+        main()
+    """)
+    assert [(it["holder"], size(it) // MIB) for it in ran.of_kind("leak")] == [("held", 60)]
+
+
 # Statements for the loop of a random program, as their tokens.
 _STATEMENTS = [
     "held . append ( torch . ones ( 1 << 18 ) )",

@@ -179,7 +179,8 @@ class Looks:
             if not is_alone:
                 return
             with self._allowance.spending():
-                variables = native.find_again(roots) if roots else {}
+                found = native.find_again(roots) if roots else {}
+            variables = {name: found[name] for name, _, _ in roots if name in found}
             findings = self._take_census(variables, f"{function}()")
             self._listen(findings, filter(None, [sys._getframe().f_back]))
         self._after()
@@ -213,6 +214,8 @@ class Looks:
 
     def _listen(self, findings: list[native.Finding], stacks: Iterable[FrameType]) -> None:
         """Asks for a last census as each function returns whose variables may hold a leak."""
+        # A small variable may share members with a large one, which must be walked first.
+        findings = sorted(findings, key=weight, reverse=True)
         held = [(found.holder.code, found) for found in findings if found.holder]
         holders = {code for code, _ in held}
         suspects = {code for code, it in held if it.count >= LEAK_PASSES or weight(it) >= MIB}
@@ -228,8 +231,8 @@ class Looks:
                 is_wanted = id(code) in wanted or (is_main and frame.f_trace is not None)
                 mark = calls.mark(frame) if is_wanted or is_main else None
                 if mark and is_wanted:
-                    own = {found.root_variable for owner, found in held if owner == id(code)}
-                    roots = [root for root in own if root]
+                    own = (found.root_variable for owner, found in held if owner == id(code))
+                    roots = [root for root in dict.fromkeys(own) if root]
                     mark.on_return.function = partial(self._look_as_it_returns, code.co_name, roots)
                     wanted = set() if self._allowance.is_spent else suspects
                 # A worker's data set goes with its loop, though its own methods give it a name.
